@@ -1,0 +1,23 @@
+"""Exact kernel SVMs on a GPU or a CPU, without the n x n Gram matrix."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpukernel.estimators.classifiers import SVC
+
+__version__ = "0.1.0"
+__all__ = ["SVC"]
+
+# Importing torch, Numba and scikit-learn takes seconds, so a name loads on first use.
+_HOMES = {"SVC": "gpukernel.estimators.classifiers"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpukernel' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
