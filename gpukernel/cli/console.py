@@ -1,0 +1,45 @@
+"""Results go to stdout, and everything else to stderr."""
+
+import json
+import re
+import sys
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Lines = list[tuple[str, str]]  # A report: a short heading and its text, on each line.
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def tell(message: str) -> None:
+    print(_printable(message, sys.stderr.encoding), file=sys.stderr)
+
+
+def notes(messages: Iterable[str]) -> None:
+    for message in messages:
+        tell(f"note: {message}")
+
+
+def show(lines: Lines, facts: Mapping[str, Any], *, as_json: bool) -> None:
+    """Print a report: `lines` for people, or `facts` as one JSON object."""
+    if as_json:
+        # JSON has no NaN or infinity.
+        print(json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None)))
+        return
+    width = max(len(heading) for heading, _ in lines) + 2
+    for heading, text in lines:
+        wrapped = textwrap.fill(
+            text,
+            100,
+            initial_indent=heading.ljust(width),
+            subsequent_indent=" " * width,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        print(_printable(wrapped, sys.stdout.encoding))
+
+
+def _printable(text: str, encoding: str) -> str:
+    """Keep a file's text from steering the terminal, or failing to encode."""
+    return _CONTROL.sub(" ", text).encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,118 @@
+"""Describe a model, a score and the memory used, both in words and as facts for JSON."""
+
+import resource
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpukernel.cli.console import Lines
+from gpukernel.io import cells
+from gpukernel.io.encoders import IndexEncoder, ItemEncoder
+from gpukernel.io.layout import listed
+from gpukernel.io.predictor import Predictor
+from gpukernel.io.preprocessing import Preprocessing
+
+_KERNEL_SETTINGS = {
+    "rbf": ("gamma",),
+    "poly": ("degree", "gamma", "coef0"),
+    "sigmoid": ("gamma", "coef0"),
+}
+
+
+def model(predictor: Predictor) -> tuple[Lines, dict[str, Any]]:
+    lines, facts = _preprocessing(predictor.preprocessing)
+    estimator = predictor.estimator
+    params = estimator.get_params(deep=False) | {"gamma": getattr(estimator, "gamma_", None)}
+    kernel = params["kernel"]
+    names = ["C", "nu", "epsilon", "alpha", "class_weight", "probability"]
+    names += _KERNEL_SETTINGS.get(str(kernel), ())
+    values = {name: _plain(params.get(name)) for name in names}
+    settings = {k: v for k, v in values.items() if v is not None and v is not False}
+    vectors = estimator.support_vectors_
+    facts |= {
+        "estimator": type(estimator).__name__,
+        "kernel": str(kernel),
+        "params": settings,
+        "support_vectors": len(vectors) if isinstance(vectors, list) else vectors.shape[0],
+        "kkt_gap": _plain(getattr(estimator, "kkt_gap_", None)),
+        "dual_objective": _plain(getattr(estimator, "dual_objective_", None)),
+        "converged": bool(estimator.fit_status_ == 0),
+        "device": getattr(estimator, "device_", None),
+    }
+    words = [f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in settings.items()]
+    lines.append(("Model", ", ".join([facts["estimator"], f"kernel {kernel}", *words])))
+    solution = f"{facts['support_vectors']:,} support vectors"
+    if facts["kkt_gap"] is not None:  # A model from LIBSVM does not record how its fit ended.
+        solution += f", objective {facts['dual_objective']:.7g}, KKT gap {facts['kkt_gap']:.2g}"
+        solution += ", converged" if facts["converged"] else ", NOT converged"
+    lines.append(("Solution", solution))
+    return lines, facts
+
+
+def _preprocessing(learned: Preprocessing) -> tuple[Lines, dict[str, Any]]:
+    encoder = learned.encoder
+    lines: Lines = []
+    facts: dict[str, Any] = {"target": learned.target, "left_out": learned.left_out}
+    target = [cells.quote(learned.target)] if learned.target and encoder.layout else []
+    if learned.classes:
+        facts["classes"] = classes = learned.classes.written
+        target.append(f"{len(classes):,} classes: {listed(classes)}")
+    if target:
+        lines.append(("Target", ", with ".join(target)))
+
+    if isinstance(encoder, ItemEncoder):
+        column = f" in {listed(encoder.layout.used)}" if encoder.layout else ""
+        lines.append(("Input", encoder.kind + column))
+        facts |= {"input": encoder.kind, "features": 1}
+    else:
+        scaled = encoder.scaling.method if encoder.scaling else "not scaled"
+        facts |= {"input": "vectors", "features": encoder.width, "scaling": scaled}
+        if isinstance(encoder, IndexEncoder):
+            facts["first_index"] = encoder.first_index
+            names = (
+                listed(encoder.layout.used)
+                if encoder.layout
+                else f"indexed from {encoder.first_index}"
+            )
+            lines.append(("Features", f"{encoder.width:,}, {scaled}, {names}"))
+        else:
+            facts["numeric"] = numeric = [plan.name for plan in encoder.numeric]
+            facts["categorical"] = sizes = {p.name: len(p.categories) for p in encoder.categorical}
+            header = "" if encoder.layout.named else ", from columns without a header"
+            lines.append(("Features", f"{encoder.width:,}{header}"))
+            if numeric:
+                lines.append(("Numbers", f"{listed(numeric)}; {scaled}"))
+            facts["missing"] = missing = {p.name: p.missing for p in encoder.numeric if p.missing}
+            if missing:
+                lines.append(("Missing", f"{_annotated(missing)}; filled in with the median"))
+            if sizes:
+                lines.append(("Categories", _annotated(sizes)))
+    if learned.left_out:
+        lines.append(("Left out", _annotated(learned.left_out)))
+    return lines, facts
+
+
+def score(result: Mapping[str, float | None]) -> str:
+    if (accuracy := result.get("accuracy")) is not None:
+        return f"accuracy {100 * accuracy:.5g}%"
+    return ", ".join(f"{name} {value:.5g}" for name, value in result.items() if value is not None)
+
+
+def peak_mb() -> float:
+    """Return the most memory that this process has held, libraries included."""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20
+
+
+def _annotated(remarks: Mapping[str, Any], most: int = 20) -> str:
+    shown = [f"{cells.quote(name)} ({remark})" for name, remark in list(remarks.items())[:most]]
+    return ", ".join(shown) + (f" and {len(remarks) - most:,} more" if len(remarks) > most else "")
+
+
+def _plain(value: Any) -> Any:
+    """Return a value that JSON can hold."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, dict) else value

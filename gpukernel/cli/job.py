@@ -1,0 +1,152 @@
+"""The steps that every training subcommand takes: prepare, fit, test, save and report."""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukernel.cli import console, describe, outputs
+from gpukernel.cli import estimator as estimators
+from gpukernel.io import cells, preprocessing, scores, sources
+from gpukernel.io.predictor import Predictor, predicts
+from gpukernel.io.preprocessing import Choices, TrainingSet
+
+
+@dataclass
+class TestSet:
+    """Encoded test rows. `truth` is in the form that `scores` compares."""
+
+    X: Any
+    truth: np.ndarray
+
+
+@dataclass
+class Job:
+    """An unfitted estimator and its data, with all that can be checked before the fit checked."""
+
+    args: argparse.Namespace
+    estimator: Any
+    train: TrainingSet
+    test: TestSet | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[step] = time.perf_counter() - start
+
+
+def prepare(args: argparse.Namespace, more_outputs: Mapping[str, Path | None] = {}) -> Job:
+    """Check the outputs, build the estimator and load the data.
+
+    `args` holds `options.add_training`'s values, and `more_outputs` a subcommand's own files.
+    """
+    files = {"--model": args.model, "--checkpoint": args.checkpoint, **more_outputs}
+    outputs.check(files, [args.data, args.test, getattr(args, "config", None)])
+    outputs.check_holds_model("--model", args.model)
+    if args.data == args.test == "-":
+        raise ValueError("DATA and --test cannot both be standard input.")
+    estimator = estimators.build(args)
+
+    start = time.perf_counter()
+    train = load_training_set(args, estimator.kernel, predicts(estimator))
+    console.notes(train.notes)
+    job = Job(args, estimator, train)
+    if args.test is not None:
+        job.test = _load_test_set(job)
+    job.seconds["load"] = time.perf_counter() - start
+    if train.y is not None:
+        console.notes(estimators.suit_to_target(estimator, args, train.y))
+    return job
+
+
+def load_training_set(args: argparse.Namespace, kernel: Any, prediction: str) -> TrainingSet:
+    """Read DATA and learn its preprocessing, for `kernel` and as in `Choices.predicts`."""
+    choices = Choices(
+        predicts=prediction,
+        target=args.target,
+        drop=args.drop or (),
+        keep=args.keep or (),
+        categorical=args.categorical or (),
+        scale=args.scale,
+        zero_based=args.zero_based,
+        kernel_input=getattr(kernel, "input", "vectors"),
+        non_negative=getattr(kernel, "non_negative", False),
+    )
+    named = [args.target or "", *choices.drop, *choices.keep, *choices.categorical]
+    known = [name for name in named if name and not name.strip().isdecimal()]
+    rows = sources.read(args.data, encoding=args.encoding, known=known or None)
+    return preprocessing.learn(rows, choices)
+
+
+def _load_test_set(job: Job) -> TestSet:
+    args, learned = job.args, job.train.preprocessing
+    rows = sources.read(args.test, encoding=args.encoding, known=learned.known_names, held_out=True)
+    tally: Counter[str] = Counter()
+    X, target = learned.encoder.encode(rows, tally)
+    if target is None:
+        what = "labels" if learned.target is None else f"column {cells.quote(learned.target)}"
+        raise ValueError(f"--test {rows.origin.source} has no {what} to score against.")
+    score = scores.new_score(predicts(job.estimator), learned.classes)
+    truth = score.truth(target, tally)
+    console.notes(
+        [*rows.notes, *(f"{rows.origin.source}: {n}" for n in preprocessing.tallied(tally))]
+    )
+    score.check(truth, target)
+    return TestSet(X, truth)
+
+
+def fit(job: Job) -> Predictor:
+    """Fit and save. On Ctrl-C, save the model so far beside any older one, and raise again."""
+    model = Predictor(job.estimator, job.train.preprocessing)
+    try:
+        with job.timing("fit"):
+            job.estimator.fit(job.train.X, job.train.y)
+    except KeyboardInterrupt:
+        if job.args.model is not None and hasattr(job.estimator, "fit_status_"):
+            path = outputs.unused(job.args.model, "interrupted")
+            model.save(path)
+            console.tell(f"Saved the model so far, which has not converged, as {path}.")
+        raise
+    if job.args.model is not None:
+        model.save(job.args.model)
+    return model
+
+
+def test(job: Job, model: Predictor) -> dict[str, float | None] | None:
+    """Score the model on the test set, if there is one."""
+    if job.test is None:
+        return None
+    score = scores.new_score(predicts(model.estimator), model.preprocessing.classes)
+    with job.timing("test"):
+        score.add(job.test.truth, model.evaluate("predict", job.test.X))
+    return score.result()
+
+
+def report(job: Job, model: Predictor) -> tuple[console.Lines, dict[str, Any]]:
+    """Test the model, and return `train`'s report for `console.show`."""
+    result = test(job, model)
+    X = job.train.X
+    rows = len(X) if isinstance(X, list) else X.shape[0]
+    lines, facts = describe.model(model)
+    lines.insert(0, ("Data", f"{job.args.data}, {rows:,} rows"))
+    facts |= {"rows": rows, "seconds": job.seconds, "peak_mb": describe.peak_mb()}
+    times = ", ".join(f"{step} {seconds:.2f} s" for step, seconds in job.seconds.items())
+    lines.append(("Time", f"{times}, on {facts['device']}"))
+    lines.append(("Peak memory", f"{facts['peak_mb']:,.0f} MB"))
+    if result is not None:
+        facts["test"] = result
+        lines.append(("Test", describe.score(result)))
+    if job.args.model is not None:
+        facts["model"] = str(job.args.model)
+        lines.append(("Saved as", facts["model"]))
+    return lines, facts

@@ -1,0 +1,147 @@
+"""The options that subcommands share. An option that is left out is None, unless noted."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from gpukernel.io.builtin import DATA_SETS
+
+TASKS = {
+    "svc": "SVC",
+    "nu-svc": "NuSVC",
+    "svr": "SVR",
+    "nu-svr": "NuSVR",
+    "one-class": "OneClassSVM",
+    "ridge": "KernelRidge",
+}
+
+
+def path(text: str) -> Path:
+    """A file's name. In a config, it is relative to the config."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected the name of a file")
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)
+
+
+def source(text: str) -> str:
+    """A file's name, a built-in data set, or '-' for standard input."""
+    return text if text == "-" else str(path(text))
+
+
+def keyword(text: str) -> str:
+    """One of a few choices, in any letter case."""
+    return text.strip().lower().replace("_", "-")
+
+
+def ranged(kind: type, expected: str, allows: Callable[[float], bool]) -> Callable[[str], float]:
+    """Make the type of an option that takes a number."""
+
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and allows(value) and kind(value) == value):
+            raise argparse.ArgumentTypeError(f"expected {expected}, but got {text!r}")
+        return kind(value)
+
+    return parse
+
+
+real = ranged(float, "a number", lambda x: True)
+positive = ranged(float, "a number above 0", lambda x: x > 0)
+non_negative = ranged(float, "a number of 0 or more", lambda x: x >= 0)
+share = ranged(float, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
+whole = ranged(int, "a whole number of 0 or more", lambda x: 0 <= x < 2**32)
+count = ranged(int, "a whole number of 1 or more", lambda x: 1 <= x < 2**32)
+
+
+def gamma(text: str) -> float | str:
+    if keyword(text) in {"scale", "auto"}:
+        return keyword(text)
+    return ranged(float, "'scale', 'auto' or a number of 0 or more", lambda x: x >= 0)(text)
+
+
+def encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"there is no text encoding {text!r}") from None
+    return text
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
+
+
+def add_device(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--device", type=keyword, metavar="D", help="cpu, cuda or cuda:N (default: the quicker)"
+    )
+
+
+def add_reading(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--encoding", type=encoding, metavar="NAME", help="of text files (default: UTF-8)")
+    add("--zero-based", action="store_true", help="a LIBSVM file's indices start at 0")
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    """Add `train`'s options. DATA may then be a config, for these and any other long options."""
+    parser.set_defaults(takes_config=True)
+    parser.add_argument(
+        "data",
+        type=source,
+        metavar="DATA",
+        help="a CSV, TSV, Parquet, .npy, .npz, LIBSVM or FASTA file, a TUDataset folder, "
+        f"a .toml config, or one of: {', '.join(DATA_SETS)}",
+    )
+    add = parser.add_argument
+    add("--test", type=source, metavar="FILE", help="score the model on this data")
+    add("--model", type=path, metavar="FILE", help="save the model, with its preprocessing")
+    add_json(parser)
+    add("--quiet", action="store_true", help="draw no progress bar")
+
+    group = parser.add_argument_group("data (a COLUMN is a name, or a number from 1)")
+    add = group.add_argument
+    add("--target", metavar="COLUMN", help="what to predict (default: the last column)")
+    add("--drop", action="append", metavar="COLUMN", help="leave a column out")
+    add("--keep", action="append", metavar="COLUMN", help="use what looks like an identifier")
+    add("--categorical", action="append", metavar="COLUMN", help="read numbers as categories")
+    add(
+        "--scale",
+        type=keyword,
+        choices=["auto", "standard", "minmax", "none"],
+        default="auto",
+        help="auto, the default, standardises numbers unless all lie in [-1, 1]",
+    )
+    add_reading(group)
+
+    add = parser.add_argument_group("model").add_argument
+    add("--task", type=keyword, choices=list(TASKS), default="svc", help="(default: svc)")
+    add(
+        "--kernel",
+        default="rbf",
+        metavar="EXPR",
+        help='rbf (the default), linear, poly, sigmoid, or such as "0.5 * RBF(gamma=2) + Linear()"',
+    )
+    add("-C", "-c", dest="C", type=positive, metavar="X", help="the cost of an error (default: 1)")
+    add("--gamma", type=gamma, metavar="X", help="a number, auto or scale (the default)")
+    add("--degree", type=whole, metavar="N", help="of poly (default: 3)")
+    add("--coef0", type=real, metavar="X", help="of poly and sigmoid (default: 0)")
+    add("--nu", type=share, metavar="X", help="of nu-svc, nu-svr and one-class (default: 0.5)")
+    add("--epsilon", type=non_negative, metavar="X", help="the half-width of svr's tube")
+    add("--alpha", type=positive, metavar="X", help="ridge's penalty (default: 1)")
+    add("--class-weight", type=keyword, choices=["balanced"], help="weigh rare classes more")
+    add("--probability", action="store_true", help="calibrate, for predict --proba")
+
+    group = parser.add_argument_group("solver")
+    add = group.add_argument
+    add("--tol", type=positive, metavar="X", help="the KKT gap to reach (default: 0.001)")
+    add_device(group)
+    add("--threads", type=count, metavar="N", help="CPU threads (default: one for each core)")
+    add("--cache-size", type=positive, metavar="MB", help="the memory budget")
+    add("--max-time", type=positive, metavar="S", help="stop the fit early, with a usable model")
+    add("--checkpoint", type=path, metavar="FILE", help="save a long fit here, and resume from it")
+    add("--seed", type=whole, metavar="N", help="for the folds behind --probability")

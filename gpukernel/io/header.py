@@ -1,0 +1,100 @@
+"""Find the header among a table's first rows, under any title."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gpukernel.io import cells
+
+MAX_TITLE_ROWS = 50
+
+Record = Sequence[str]
+
+
+def locate(
+    sample: Sequence[Record], decimal_comma: bool, known: Sequence[str] | None
+) -> tuple[int, bool]:
+    """Return the table's first row, and whether it is a header.
+
+    `known` holds names that the header should have. It is empty where no header is expected, and
+    None where nothing is known.
+    """
+    top = sample[:MAX_TITLE_ROWS]
+    if known:
+        wanted = {cells.name_key(name) for name in known}
+        matches = [len(wanted & set(map(cells.name_key, row))) for row in top]
+        if 2 * max(matches) >= len(wanted):
+            return matches.index(max(matches)), True
+
+    width = usual_width(sample)
+    body = [row for row in sample if len(row) == width]
+    numeric = [j for j in range(width) if _mostly_numbers(body, j, decimal_comma)]
+
+    def is_data(row: Record) -> bool:
+        values = [cells.number(row[j], decimal_comma) for j in numeric if j < len(row)]
+        found = sum(value is not None and value == value for value in values)
+        return 2 * len(row) > width and found > 0 and found >= values.count(None)
+
+    def text_cells(row: Record) -> int:
+        return len({cells.fold(cell) for cell in row} - {""})
+
+    if numeric:
+        start = next((i for i, row in enumerate(top) if is_data(row)), 0)
+        best = max(range(start), key=lambda i: text_cells(top[i]), default=None)
+        # One cell above a wider table is its title.
+        if best is not None and (text_cells(top[best]) > 1 or width <= 2):
+            # A row of data whose numbers are all missing is no header.
+            blank = all(
+                cells.fold(c) in cells.MISSING for j, c in enumerate(top[best]) if j in numeric
+            )
+            return best, not (blank and _recurs(top[best], sample[best + 1 :], range(width)))
+        if known == ():
+            return start, False
+        return start, _numbers_are_names(top[start], sample[start + 1 :], numeric, decimal_comma)
+
+    filled = [sum(bool(cell.strip()) for cell in row) * (len(row) >= width) for row in top]
+    start = next(i for i, count in enumerate(filled) if 2 * count > max(filled) or not max(filled))
+    below = [row for row in sample[start + 1 :] if row != top[start]]
+    return start, known != () and not _recurs(top[start], below, range(width))
+
+
+def usual_width(sample: Sequence[Record]) -> int:
+    """Return the commonest number of cells in a row, the larger of a tie."""
+    counts = Counter(map(len, sample))
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _mostly_numbers(rows: Sequence[Record], j: int, decimal_comma: bool) -> bool:
+    values = [cells.number(row[j], decimal_comma) for row in rows[-20:]]
+    return sum(v is not None and v == v for v in values) >= max(1, values.count(None))
+
+
+def _recurs(row: Record, below: Sequence[Record], positions: Sequence[int]) -> bool:
+    """Tell whether a cell of the row comes again in its column, as a name would not."""
+    others = [other for other in below if len(other) == len(row)]
+    return any(
+        cells.fold(row[j]) in {cells.fold(other[j]) for other in others} - {""}
+        for j in positions
+        if j < len(row)
+    )
+
+
+def _numbers_are_names(
+    row: Record, below: Sequence[Record], numeric: Sequence[int], decimal_comma: bool
+) -> bool:
+    """Recognise headers such as '0,1,2,3', 'x,2,3' and '400,410,420,class'."""
+    values = [cells.number(row[j], decimal_comma) for j in numeric if j < len(row)]
+    numbers = [value for value in values if value is not None and value == value]
+    text = [j for j in range(len(row)) if j not in numeric and row[j].strip()]
+    if _recurs(row, below, text):
+        return False
+    if None in values:
+        return True
+    if numbers == list(range(len(numbers))):
+        return len(numbers) > (1 if text else 2) and row not in below
+    return bool(text) and len(numbers) > 2 and len(below) > 4 and _evenly_rising(numbers)
+
+
+def _evenly_rising(numbers: Sequence[float]) -> bool:
+    steps = {round(b - a, 6) for a, b in pairwise(numbers)}
+    return min(steps) > 0 and (len(steps) == 1 or len(numbers) > 9)

@@ -1,0 +1,72 @@
+"""Find a table's columns: by a user's words, and again in later files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from scipy import sparse
+
+from gpukernel.io import cells
+from gpukernel.io.rows import Column, Rows, placeholder, widen
+
+
+def choose(rows: Rows, wanted: str, option: str) -> str:
+    """Return the name of the column that the user called `wanted`: a name, or a number from 1."""
+    names = [column.name for column in rows.columns or ()]
+    by_key = {str(position): name for position, name in enumerate(names, 1)}
+    by_key |= {cells.name_key(name): name for name in names}
+    if (key := cells.name_key(wanted)) in by_key:
+        return by_key[key]
+    close = get_close_matches(key, by_key, n=1)
+    hint = f"Did you mean {cells.quote(by_key[close[0]])}?" if close else f"It has {listed(names)}."
+    raise ValueError(f"{option}: {rows.origin.source} has no column {cells.quote(wanted)}. {hint}")
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(cells.quote, names[:most])) + more
+
+
+@dataclass
+class Layout:
+    """The training table's columns, in order, and those that the model reads."""
+
+    names: list[str]
+    named: bool
+    used: list[str]
+    target: str | None
+
+    def match(self, rows: Rows) -> tuple[list[Column], Column | None]:
+        """Return the used columns and, if present, the target."""
+        if rows.columns is None:
+            return self._from_matrix(rows), rows.labels
+        source, given = rows.origin.source, rows.columns
+        by_key = {cells.name_key(column.name): column for column in given}
+        if not (self.named and rows.named):
+            inputs = [name for name in self.names if name != self.target]
+            orders = {len(order): order for order in (self.used, inputs, self.names)}
+            if len(given) not in orders:
+                raise ValueError(
+                    f"{source} has {len(given)} columns, but the model takes {len(inputs)}, or "
+                    f"{len(self.names)} with the target. Without a header in both files, columns "
+                    "are matched by position."
+                )
+            by_key = dict(zip(map(cells.name_key, orders[len(given)]), given, strict=True))
+        if absent := [name for name in self.used if cells.name_key(name) not in by_key]:
+            raise ValueError(
+                f"{source} lacks the column{'s' * (len(absent) > 1)} {listed(absent)}, which the "
+                f"model needs. It has {listed([column.name for column in given])}."
+            )
+        target = None if self.target is None else by_key.get(cells.name_key(self.target))
+        return [by_key[cells.name_key(name)] for name in self.used], target
+
+    def _from_matrix(self, rows: Rows) -> list[Column]:
+        """Read a LIBSVM file's indices 1, 2, ... as the used columns."""
+        X, width = rows.matrix, len(self.used)
+        if not sparse.issparse(X) or X.shape[1] > width + 1 or (X.indices == 0).any():
+            raise ValueError(
+                f"{rows.origin.source} does not fit this model, which takes a table with the "
+                f"columns {listed(self.used)}."
+            )
+        dense = widen(X, width + 1).toarray()
+        return [Column(placeholder(j), dense[:, j + 1], rows.origin) for j in range(width)]

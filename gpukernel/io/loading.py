@@ -1,0 +1,44 @@
+"""Load a model file."""
+
+from pathlib import Path
+from typing import Any
+
+import gpukernel
+from gpukernel import storage
+from gpukernel.io.predictor import RECORDS, Predictor, bare
+
+ESTIMATORS = ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM", "KernelRidge")
+
+
+def load(path: str | Path, *, device: str | None = None, kernel: Any = None) -> Any:
+    """Load a model that `save` or `gpukernel train` wrote. Nothing in the file is run as code.
+
+    Parameters
+    ----------
+    path : str or Path
+        The model file.
+    device : str, optional
+        Where the model predicts, whichever device it was trained on.
+    kernel : callable or Kernel, optional
+        The model's kernel, if it holds a function of your own, which no file can store.
+
+    Returns
+    -------
+    model : estimator or Predictor
+        The estimator. If the file holds preprocessing, a `Predictor`, which takes raw rows.
+    """
+    saved = storage.read(path, RECORDS, kernel=kernel)
+    if saved.estimator not in ESTIMATORS or not hasattr(gpukernel, saved.estimator):
+        raise ValueError(f"{path} holds a {saved.estimator!r}, which this gpukernel does not have.")
+    params = saved.params | {"device": device}
+    try:
+        estimator = storage.assemble(getattr(gpukernel, saved.estimator), params, saved.fitted)
+    except TypeError as error:
+        raise ValueError(f"{path} has a parameter that this gpukernel lacks: {error}.") from None
+    return estimator if saved.preprocessing is None else Predictor(estimator, saved.preprocessing)
+
+
+def load_predictor(path: str | Path, *, device: str | None = None) -> Predictor:
+    """Load any model file as one that takes raw rows."""
+    model = load(path, device=device)
+    return model if isinstance(model, Predictor) else bare(model)

@@ -1,0 +1,216 @@
+"""Learn, from the training rows alone, how rows become an estimator's X and y."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpukernel.io import cells, columns, layout, scaling, targets
+from gpukernel.io.encoders import Encoder, IndexEncoder, ItemEncoder, TableEncoder, kind_of
+from gpukernel.io.layout import Layout
+from gpukernel.io.rows import Column, Rows
+from gpukernel.io.targets import Classes
+
+_EXAMPLE_KERNELS = {"strings": "Spectrum(5)", "graphs": "WeisfeilerLehman(3)"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user chose. Columns go by name, or by their number from 1."""
+
+    predicts: str = "classes"  # Or "numbers", or "outliers".
+    target: str | None = None
+    drop: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    scale: str = "auto"
+    zero_based: bool = False
+    kernel_input: str = "vectors"
+    non_negative: bool = False
+
+
+@dataclass
+class Preprocessing:
+    """All that was learned. `left_out` gives the reason for each column that is not used."""
+
+    encoder: Encoder
+    target: str | None = None
+    classes: Classes | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def known_names(self) -> Sequence[str] | None:
+        """What a reader should expect of a later table's header."""
+        if (table := self.encoder.layout) is None:
+            return None
+        return table.used if table.named else ()
+
+
+@dataclass
+class TrainingSet:
+    """An estimator's input, with what was learned on the way and what the user should hear."""
+
+    X: Any
+    y: np.ndarray | None
+    preprocessing: Preprocessing
+    notes: list[str]
+
+
+def learn(rows: Rows, choices: Choices) -> TrainingSet:
+    """Learn the preprocessing, and apply it to the training rows."""
+    notes = list(rows.notes)
+    tally: Counter[str] = Counter()
+    target = _target(rows, choices)
+    if target is not None and choices.predicts != "outliers":
+        labelled = targets.present(target)
+        if not labelled.any():
+            raise ValueError(
+                f"{rows.origin.source}: the target {cells.quote(target.name)} is always empty."
+            )
+        if not labelled.all():
+            first = rows.origin.at(int(labelled.argmin()))
+            tally[f"had no target and went unused (first: {first})"] = int((~labelled).sum())
+            rows = rows.take(np.flatnonzero(labelled))
+            target = _target(rows, choices)
+
+    name = target.name if target else None
+    y = classes = None
+    if target is not None and choices.predicts == "numbers":
+        y = target.numbers(", or use --task svc if these are classes")
+    elif target is not None and choices.predicts == "classes":
+        trusted = name in _chosen(rows, choices.categorical, "--categorical")
+        classes = targets.learn_classes(target, trusted=trusted, notes=notes)
+        y = classes.values[classes.places(target)]
+
+    left_out = dict.fromkeys(_chosen(rows, choices.drop, "--drop"), "by request")
+    if name in left_out:
+        raise ValueError(f"--drop {cells.quote(name)} is the target. Name another with --target.")
+    encoder: Encoder
+    if rows.items is not None or _wants_text(rows, choices, {name, *left_out}):
+        encoder = _learn_items(rows, choices, name, left_out)
+        X = encoder.encode(rows, tally)[0]
+    elif rows.columns is None:
+        encoder, X = _learn_indices(rows, choices)
+    else:
+        encoder, X = _learn_table(rows, choices, name, left_out, notes, tally)
+    learned = Preprocessing(encoder, name, classes, left_out)
+    return TrainingSet(X, y, learned, notes + tallied(tally))
+
+
+def tallied(tally: Counter[str], most: int = 10) -> list[str]:
+    """Write out what the encoders counted."""
+    notes = [f"{count:,} row{'s' * (count > 1)} {what}." for what, count in tally.items()]
+    return notes[:most] + [f"There are {len(notes) - most:,} more such notes."] * (
+        len(notes) > most
+    )
+
+
+def _chosen(rows: Rows, wanted: Sequence[str], option: str) -> list[str]:
+    if rows.columns is not None:
+        return [layout.choose(rows, name, option) for name in wanted]
+    if any(cells.name_key(name) != "label" for name in wanted):
+        raise ValueError(f"{option} names a table's column, but {rows.origin.source} is no table.")
+    return ["label"] if wanted else []
+
+
+def _target(rows: Rows, choices: Choices) -> Column | None:
+    names = _chosen(rows, [] if choices.target is None else [choices.target], "--target")
+    unsupervised = choices.predicts == "outliers"
+    if rows.columns is None:
+        if rows.labels is None and not unsupervised:
+            raise ValueError(f"{rows.origin.source} has no labels.")
+        return rows.labels
+    if names:
+        return next(column for column in rows.columns if column.name == names[0])
+    if unsupervised:
+        return rows.columns[-1] if rows.has_target else None
+    if len(rows.columns) == 1:
+        raise ValueError(
+            f"{rows.origin.source} has one column, but training needs features and a target. "
+            "Separate cells with commas, semicolons, tabs or bars."
+        )
+    return rows.columns[-1]
+
+
+def _wants_text(rows: Rows, choices: Choices, unused: set[str | None]) -> bool:
+    if choices.kernel_input == "sets":  # Such a kernel may also take rows of bits.
+        return any(c.name not in unused and not c.looks_numeric() for c in rows.columns or ())
+    return choices.kernel_input != "vectors"
+
+
+def _learn_items(
+    rows: Rows, choices: Choices, target: str | None, left_out: dict[str, str]
+) -> ItemEncoder:
+    source, kind = rows.origin.source, choices.kernel_input
+    if rows.items and kind == "vectors":
+        found = kind_of(rows.items[0])
+        raise ValueError(
+            f"{source} holds {found}, so it needs a kernel on them, such as "
+            f'--kernel "Normalized({_EXAMPLE_KERNELS[found]})".'
+        )
+    if rows.columns is None or kind == "graphs":
+        return ItemEncoder(kind)
+    others = [column for column in rows.columns if column.name not in {target, *left_out}]
+    used = [c.name for c in others if len(others) == 1 or not c.looks_numeric()]
+    if len(used) != 1:
+        raise ValueError(
+            f"A kernel on {kind} reads one text column, but {source} has "
+            + (f"{layout.listed(used)}. Leave out the others with --drop." if used else "none.")
+        )
+    left_out |= {column.name: "not text" for column in others if column.name not in used}
+    return ItemEncoder(kind, Layout([c.name for c in rows.columns], rows.named, used, target))
+
+
+def _learn_indices(rows: Rows, choices: Choices) -> tuple[IndexEncoder, Any]:
+    if not rows.matrix.nnz:
+        raise ValueError(f"{rows.origin.source} has labels, but no index:value entries.")
+    first_index = 0 if choices.zero_based or (rows.matrix.indices == 0).any() else 1
+    encoder = IndexEncoder(rows.matrix.shape[1] - first_index, first_index, sparse=False)
+    X = encoder.features(rows)
+    encoder.sparse = scaling.mostly_zeros(X)
+    encoder.scaling = scaling.learn(X, choices.scale, non_negative=choices.non_negative)
+    return encoder, encoder.complete(X)
+
+
+def _learn_table(
+    rows: Rows,
+    choices: Choices,
+    target: str | None,
+    left_out: dict[str, str],
+    notes: list[str],
+    tally: Counter[str],
+) -> tuple[TableEncoder, Any]:
+    by_name = {column.name: column for column in rows.columns or ()}
+    as_categories = _chosen(rows, choices.categorical, "--categorical")
+    kept = {*as_categories, *_chosen(rows, choices.keep, "--keep")}
+    numeric, categorical, used = [], [], []
+    for name, column in by_name.items():
+        if name == target or name in left_out:
+            continue
+        if not targets.present(column).any():
+            left_out[name] = "empty"
+        elif name not in kept and (reason := columns.reason_to_leave_out(column, rows.named)):
+            left_out[name] = reason
+        elif name in as_categories or not column.looks_numeric():
+            categorical.append(columns.learn_categorical(column))
+            used.append(name)
+        else:
+            numeric.append(columns.learn_numeric(column))
+            used.append(name)
+            if name not in kept and columns.may_identify_rows(column):
+                notes.append(
+                    f"{cells.quote(name)} has another whole number in every row. "
+                    "If it identifies rows, leave it out with --drop."
+                )
+    if not used:
+        reasons = "; ".join(f"{cells.quote(n)}: {why}" for n, why in list(left_out.items())[:12])
+        raise ValueError(
+            f"{rows.origin.source} has no column left to learn from ({reasons}). --keep uses a "
+            'column anyway, and a text column needs a kernel such as --kernel "BagOfWords()".'
+        )
+    encoder = TableEncoder(Layout(list(by_name), rows.named, used, target), numeric, categorical)
+    X = encoder.numbers(by_name, len(rows), Counter())  # The plans record what was missing.
+    encoder.scaling = scaling.learn(X, choices.scale, non_negative=choices.non_negative)
+    return encoder, encoder.complete(X, by_name, tally)

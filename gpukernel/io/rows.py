@@ -1,0 +1,221 @@
+"""Rows as a reader found them, before anything is learned from them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from scipy import sparse
+
+from gpukernel.io import cells
+
+TEXT = np.dtypes.StringDType()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where rows came from, so that a message can point at one."""
+
+    source: str
+    positions: np.ndarray
+    unit: str = "line"
+
+    @classmethod
+    def counted(cls, source: str, count: int, start: int = 0) -> Self:
+        """Number the rows of a source that has no lines."""
+        return cls(source, np.arange(start + 1, start + count + 1), "row")
+
+    def at(self, row: int) -> str:
+        return f"{self.source}, {self.unit} {self.positions[row]}"
+
+
+@dataclass(frozen=True)
+class Column:
+    """Named cells: text, or numbers in which NaN means missing."""
+
+    name: str
+    values: np.ndarray
+    origin: Origin
+    decimal_comma: bool = False
+
+    @classmethod
+    def of(cls, name: str, values: Any, origin: Origin) -> Self:
+        """Wrap an array or a list of any type."""
+        if isinstance(values, list | tuple):
+            values = np.fromiter(values, dtype=object, count=len(values))
+        values = np.asarray(values)
+        if values.shape != origin.positions.shape:
+            raise ValueError(
+                f"{origin.source}: {cells.quote(name)} has shape {values.shape}, "
+                f"but should hold one value for each of {len(origin.positions)} rows."
+            )
+        if values.dtype.kind not in "fiu":
+            values = np.array([_as_text(value) for value in values], dtype=TEXT)
+        return cls(name, values, origin)
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype == TEXT
+
+    @cached_property
+    def distinct(self) -> tuple[list[str], np.ndarray]:
+        """The different cells as written, and each row's place among them."""
+        if not self.is_text:
+            values, codes = np.unique(self.values, return_inverse=True)
+            return [str(value).removesuffix(".0") for value in values], codes
+        seen: dict[str, int] = {}
+        places = [seen.setdefault(cell, len(seen)) for cell in self.values.tolist()]
+        return list(seen), np.array(places, dtype=np.intp)
+
+    @cached_property
+    def parsed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cells as float64, NaN where there is no number, and a mask of the other text."""
+        # float() is far quicker than the full rules, but it would read '2020_01' as a number.
+        if not self.is_text or not (
+            self.decimal_comma or (np.strings.find(self.values, "_") >= 0).any()
+        ):
+            with suppress(ValueError):
+                return self.values.astype(np.float64), np.zeros(len(self.values), dtype=bool)
+        written, codes = self.distinct
+        found = [cells.number(cell, self.decimal_comma) for cell in written]
+        stray = np.array([value is None for value in found], dtype=bool)
+        return np.array(found, dtype=np.float64)[codes], stray[codes]
+
+    def numbers(self, remedy: str = "") -> np.ndarray:
+        """Return float64 values, NaN where missing. Refuse any other cell."""
+        values, stray = self.parsed
+        if stray.any():
+            row = int(stray.argmax())
+            cause = "is not a number"
+            if cells.is_number(self.values[row], not self.decimal_comma):
+                mark = "comma" if self.decimal_comma else "point"
+                cause += f" with a decimal {mark} and no thousands separator"
+            self.refuse(row, f"{cause}. Correct or empty the cell{remedy}")
+        if np.isinf(values).any():
+            self.refuse(int(np.isinf(values).argmax()), "is not finite. Correct or empty the cell")
+        return values
+
+    @cached_property
+    def categories(self) -> tuple[list[str], np.ndarray]:
+        """The sorted categories ('' for missing cells), and each row's place among them."""
+        written, codes = self.distinct
+        keys = [cells.category(cell, self.decimal_comma) for cell in written]
+        for code, key in enumerate(keys):
+            if key in cells.SPREADSHEET_ERRORS:
+                row = int((codes == code).argmax())
+                self.refuse(row, "is a spreadsheet's error. Correct or empty the cell")
+        places = {key: place for place, key in enumerate(sorted(set(keys)))}
+        return list(places), np.array([places[key] for key in keys], dtype=np.intp)[codes]
+
+    def looks_numeric(self) -> bool:
+        """Tell whether numbers were meant, even if some cells, or all, fail to parse."""
+        values, stray = self.parsed
+        if stray.sum() <= np.count_nonzero(~np.isnan(values)):
+            return True
+        written = self.distinct[0][:1000]
+        units = Counter(unit for unit in map(cells.unit, written) if unit is not None)
+        return max(units.values(), default=0) > max(2, len(written) / 2)
+
+    def refuse(self, row: int, why: str) -> NoReturn:
+        cell = cells.quote(self.values[row])
+        raise ValueError(f"{self.origin.at(row)}, column {cells.quote(self.name)}: {cell} {why}.")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch of rows, in one of three forms.
+
+    A table has `columns`, the target among them. A LIBSVM file has `matrix`, whose column numbers
+    are the indices as written. Sequences and graphs are `items`. Those two come with `labels`.
+    """
+
+    origin: Origin
+    columns: Sequence[Column] | None = None
+    named: bool = False
+    has_target: bool = False  # Whether the source itself says that its last column is the target.
+    matrix: Any = None
+    items: list[Any] | None = None
+    labels: Column | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.origin.positions)
+
+    @classmethod
+    def table(cls, origin: Origin, values: Sequence[Any], names: Sequence[str] | None) -> Self:
+        """Make a table from one array for each column."""
+        titles = column_names(origin.source, [""] * len(values) if names is None else names)
+        columns = [Column.of(*pair, origin) for pair in zip(titles, values, strict=True)]
+        return cls(origin, columns, named=names is not None)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        """Return the rows with these numbers."""
+        origin = replace(self.origin, positions=self.origin.positions[rows])
+
+        def cut(column: Column) -> Column:
+            return replace(column, values=column.values[rows], origin=origin)
+
+        return replace(
+            self,
+            origin=origin,
+            columns=self.columns and [cut(column) for column in self.columns],
+            matrix=None if self.matrix is None else self.matrix[rows],
+            items=self.items and [self.items[row] for row in rows],
+            labels=self.labels and cut(self.labels),
+        )
+
+
+def concatenate(batches: Sequence[Rows]) -> Rows:
+    """Join the batches of one source."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    origin = replace(first.origin, positions=np.concatenate([b.origin.positions for b in batches]))
+
+    def join(parts: Sequence[Any]) -> Column:
+        return replace(parts[0], values=np.concatenate([p.values for p in parts]), origin=origin)
+
+    joined = replace(first, origin=origin, notes=[note for b in batches for note in b.notes])
+    if first.columns is not None:
+        by_column = zip(*(batch.columns or () for batch in batches), strict=True)
+        return replace(joined, columns=[join(parts) for parts in by_column])
+    joined = replace(joined, labels=first.labels and join([batch.labels for batch in batches]))
+    if first.items is not None:
+        return replace(joined, items=[item for batch in batches for item in batch.items or ()])
+    width = max(batch.matrix.shape[1] for batch in batches)
+    return replace(joined, matrix=sparse.vstack([widen(b.matrix, width) for b in batches], "csr"))
+
+
+def widen(X: Any, width: int) -> Any:
+    """Add columns of zeros to a dense or CSR matrix."""
+    if sparse.issparse(X):
+        return sparse.csr_matrix((X.data, X.indices, X.indptr), shape=(X.shape[0], width))
+    return np.pad(X, ((0, 0), (0, width - X.shape[1])))
+
+
+def placeholder(position: int) -> str:
+    """Name a column that has no name. Positions count from 0, and names from 1."""
+    return f"column {position + 1}"
+
+
+def column_names(where: str, header: Sequence[str]) -> list[str]:
+    """Tidy a header, and refuse one that holds a name twice."""
+    names = [" ".join(name.split()) or placeholder(i) for i, name in enumerate(header)]
+    seen: dict[str, int] = {}
+    for position, name in enumerate(names):
+        earlier = seen.setdefault(cells.name_key(name), position)
+        if earlier != position:
+            raise ValueError(
+                f"{where}: columns {earlier + 1} and {position + 1} are both named "
+                f"{cells.quote(name)}. Rename one."
+            )
+    return names
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    return "" if value is None or type(value).__name__ == "NaTType" else str(value)

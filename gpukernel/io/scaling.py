@@ -1,0 +1,77 @@
+"""Scale columns as x' = (x - shift) * factor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass
+class Scaling:
+    """A learned scaling. A column that was constant in training has the factor 0."""
+
+    method: str
+    shift: np.ndarray
+    factor: np.ndarray
+
+    def apply(self, X: Any) -> Any:
+        """Return a scaled copy, which stays sparse unless it is shifted."""
+        if sparse.issparse(X) and not self.shift.any():
+            X = X.copy()
+            X.data *= self.factor[X.indices]
+            return X
+        scaled = (X.toarray() if sparse.issparse(X) else X) - self.shift
+        scaled *= self.factor
+        return scaled
+
+
+def mostly_zeros(X: Any) -> bool:
+    filled = np.count_nonzero(X.data if sparse.issparse(X) else X)
+    return bool(2 * filled < X.shape[0] * X.shape[1])
+
+
+def learn(X: Any, method: str, *, non_negative: bool) -> Scaling | None:
+    """Learn `auto`, `standard`, `minmax` or `none` from training rows, dense or CSR.
+
+    Data that is mostly zeros, or meant for a kernel on non-negative values, is never shifted.
+    """
+    values = X.data if sparse.issparse(X) else X
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    if method == "none" or largest == 0 or (method == "auto" and largest <= 1):
+        return None
+    shifted = not (non_negative or mostly_zeros(X))
+    if shifted and sparse.issparse(X):
+        X = X.toarray()
+    low, high = (_flat(extreme) for extreme in (X.min(axis=0), X.max(axis=0)))
+    magnitude = np.maximum(high, -low)
+    shift = np.zeros_like(low)
+
+    if method == "standard" or (method == "auto" and shifted):
+        # Moments of columns brought into [-1, 1] cannot overflow.
+        mean, deviation = _moments(Scaling("", shift, _inverse(magnitude)).apply(X))
+        name, spread = "divided by the standard deviation", deviation * magnitude * (high > low)
+        if shifted:
+            name, shift = "standardised", mean * magnitude
+    elif shifted:
+        name, shift, spread = "mapped to [-1, 1]", low / 2 + high / 2, high / 2 - low / 2
+    else:
+        name, spread = "divided by the largest magnitude", magnitude
+    return Scaling(name, shift, _inverse(spread))
+
+
+def _moments(X: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not sparse.issparse(X):
+        return X.mean(axis=0), X.std(axis=0)
+    from sklearn.utils.sparsefuncs import mean_variance_axis
+
+    mean, variance = mean_variance_axis(X, axis=0)
+    return mean, np.sqrt(variance)
+
+
+def _flat(row: Any) -> np.ndarray:
+    return row.toarray().ravel() if sparse.issparse(row) else row
+
+
+def _inverse(spread: np.ndarray) -> np.ndarray:
+    return np.divide(1, spread, out=np.zeros_like(spread), where=spread > np.finfo(float).tiny)

@@ -1,0 +1,81 @@
+"""Score predictions against a file's targets, one batch at a time."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpukernel.io.layout import listed
+from gpukernel.io.rows import Column
+from gpukernel.io.targets import Classes
+
+INLIER_CLASSES = Classes(np.array([-1, 1]), ["-1", "1"])
+
+
+@dataclass
+class Accuracy:
+    """The share of labelled rows that were predicted right."""
+
+    classes: Classes
+    rows: int = 0
+    right: int = 0
+
+    def truth(self, target: Column, tally: Counter[str]) -> np.ndarray:
+        """Return the class numbers, as `Classes.places` does."""
+        truth = self.classes.places(target)
+        if unknown := int((truth == -2).sum()):
+            tally["had a label that training never saw, which counts as wrong"] += unknown
+        return truth
+
+    def check(self, truth: np.ndarray, target: Column) -> None:
+        """Refuse a whole file whose score would mean nothing."""
+        if (truth < 0).all():
+            classes = listed(self.classes.written)
+            target.refuse(0, f"is none of the model's labels ({classes}), nor is any other")
+
+    def add(self, truth: np.ndarray, predictions: np.ndarray) -> None:
+        self.rows += int((truth != -1).sum())
+        self.right += int((truth == self.classes.numbers(predictions)).sum())
+
+    def result(self) -> dict[str, float | None]:
+        return {"accuracy": self.right / self.rows}
+
+
+@dataclass
+class Residuals:
+    """R² and the root of the mean squared error, over the rows that have a target."""
+
+    rows: int = 0
+    mean: float = 0.0
+    spread: float = 0.0  # The sum of squares about the mean.
+    errors: float = 0.0
+
+    def truth(self, target: Column, tally: Counter[str]) -> np.ndarray:
+        return target.numbers()
+
+    def check(self, truth: np.ndarray, target: Column) -> None:
+        if np.isnan(truth).all():
+            target.refuse(0, "is missing, and so is every other target")
+
+    def add(self, truth: np.ndarray, predictions: np.ndarray) -> None:
+        known = ~np.isnan(truth)
+        if not (count := int(known.sum())):
+            return
+        y = truth[known]
+        # Merge by Chan's rule, since raw sums of squares cancel for targets far from zero.
+        step, total = y.mean() - self.mean, self.rows + count
+        self.spread += count * y.var() + step**2 * self.rows * count / total
+        self.mean += step * count / total
+        self.errors += ((y - predictions[known]) ** 2).sum()
+        self.rows = total
+
+    def result(self) -> dict[str, float | None]:
+        r2 = float(1 - self.errors / self.spread) if self.spread else None
+        return {"r2": r2, "rmse": float(np.sqrt(self.errors / self.rows))}
+
+
+Score = Accuracy | Residuals
+
+
+def new_score(predicts: str, classes: Classes | None) -> Score:
+    return Residuals() if predicts == "numbers" else Accuracy(classes or INLIER_CLASSES)

@@ -1,0 +1,103 @@
+"""Choose the reader for a file, a folder, standard input or a built-in data set."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+from gpukernel.io import arrays, builtin, fasta, text
+from gpukernel.io.rows import Origin, Rows, concatenate
+
+_TEXT_FORMATS = {
+    **dict.fromkeys([".csv", ".tsv"], "table"),
+    **dict.fromkeys([".svm", ".libsvm", ".svmlight"], "libsvm"),
+    **dict.fromkeys([".fasta", ".fa", ".fna", ".faa"], "fasta"),
+}
+_UNREAD = {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".arff", ".zip", ".pkl", ".safetensors"}
+
+
+def read(
+    source: str,
+    *,
+    encoding: str | None = None,
+    known: Sequence[str] | None = None,
+    held_out: bool = False,
+) -> Rows:
+    """Read all the rows. The options are those of `stream`."""
+    return concatenate(list(stream(source, encoding=encoding, known=known, held_out=held_out)))
+
+
+def stream(
+    source: str,
+    *,
+    encoding: str | None = None,
+    known: Sequence[str] | None = None,
+    held_out: bool = False,
+) -> Iterator[Rows]:
+    """Yield one batch of rows or more, each of bounded size where the format allows.
+
+    `known` holds column names that help to find a table's header, and is empty if there should be
+    none. `held_out` asks for the test part of a file that has one.
+    """
+    empty = True
+    for rows in _batches(source, encoding, known, held_out):
+        if len(rows):
+            empty = False
+            yield rows
+    if empty:
+        raise ValueError(f"{text.display_name(source)} has no rows of data.")
+
+
+def _batches(
+    source: str, encoding: str | None, known: Sequence[str] | None, held_out: bool
+) -> Iterator[Rows]:
+    path, suffix = Path(source), text.suffix(source)
+    if (name := builtin.find(source)) and not path.is_file():
+        X, y, names = builtin.DATA_SETS[name]()
+        rows = Rows.table(Origin.counted(name, len(X)), [*X.T, y], [*names, "target"])
+        yield replace(rows, has_target=True)
+    elif source != text.STDIN and not path.exists():
+        names_text = ", ".join(builtin.DATA_SETS)
+        raise ValueError(f"{source} is neither a file nor a built-in data set ({names_text}).")
+    elif source != text.STDIN and path.is_dir():
+        from gpukernel.io import graphs
+
+        yield from graphs.read(source, encoding)
+    elif suffix in _UNREAD:
+        raise ValueError(f"{source}: data is not read from {suffix} files. Save it as CSV.")
+    elif suffix in {".parquet", ".pq"}:
+        yield from arrays.read_parquet(source)
+    elif suffix == ".npy":
+        yield from arrays.read_npy(source)
+    elif suffix == ".npz":
+        yield from arrays.read_npz(source, held_out)
+    else:
+        with text.open_lines(source, encoding) as lines:
+            head = list(islice(lines, 100))
+            kind = _TEXT_FORMATS.get(suffix) or _text_format(head)
+            yield from _read_text(kind, chain(head, lines), text.display_name(source), known)
+
+
+def _text_format(head: list[str]) -> str:
+    from gpukernel.io import libsvm
+
+    content = [line.strip() for line in head if line.strip()[:1] not in {"", "#", ";"}]
+    if content and content[0].startswith(">") and not all(c.startswith(">") for c in content):
+        return "fasta"
+    # A row of zeros is a bare label, which says nothing about the format.
+    telling = [line for line in content if len(line.split("#")[0].split()) > 1 or ":" in line]
+    return "libsvm" if 2 * sum(map(libsvm.recognises, telling)) >= max(1, len(telling)) else "table"
+
+
+def _read_text(
+    kind: str, lines: Iterator[str], name: str, known: Sequence[str] | None
+) -> Iterator[Rows]:
+    if kind == "fasta":
+        return fasta.read(lines, name)
+    if kind == "libsvm":
+        from gpukernel.io import libsvm
+
+        return libsvm.read(lines, name)
+    from gpukernel.io import delimited
+
+    return delimited.read(lines, name, known)

@@ -1,0 +1,108 @@
+"""Turn a target column into an estimator's y, and predictions back into labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpukernel.io import cells
+from gpukernel.io.rows import Column
+
+MANY_CLASSES = 20
+
+
+@dataclass
+class Classes:
+    """The estimator's sorted classes, and how the training file wrote each."""
+
+    values: np.ndarray
+    written: list[str]
+
+    @classmethod
+    def of(cls, values: Any) -> "Classes":
+        """Describe the classes of an estimator that was fitted elsewhere."""
+        values = np.asarray(values)
+        numeric = values.dtype.kind == "f"
+        return cls(values, [cells.spell(v) if numeric else str(v) for v in values.tolist()])
+
+    def places(self, column: Column) -> np.ndarray:
+        """Return each row's class number: -1 for a missing label, and -2 for an unknown one."""
+        known = {cells.category(str(v)): place for place, v in enumerate(self.values.tolist())}
+        # An estimator fitted in Python may have classes that differ in letter case alone.
+        exact = {label: place for place, label in enumerate(self.written)}
+        written, codes = column.distinct
+        keys = [cells.category(cell, column.decimal_comma) for cell in written]
+        found = [
+            exact.get(cell.strip(), known.get(key, -2 if key else -1))
+            for cell, key in zip(written, keys, strict=True)
+        ]
+        return np.array(found, dtype=np.intp)[codes]
+
+    def numbers(self, predictions: np.ndarray) -> np.ndarray:
+        """Return the class number of each prediction."""
+        order = np.argsort(self.values)
+        return order[np.searchsorted(self.values, predictions, sorter=order)]
+
+
+def present(column: Column) -> np.ndarray:
+    """Mark the rows that have a target."""
+    values, stray = column.parsed
+    return stray | ~np.isnan(values)
+
+
+def learn_classes(column: Column, *, trusted: bool, notes: list[str]) -> Classes:
+    """Find the classes. Unless `trusted`, refuse a target that does not look like classes."""
+    keys, codes = column.categories
+    counts = np.bincount(codes)
+    name = cells.quote(column.name)
+    if not trusted:
+        _check(column, counts)
+    if len(keys) == 1:
+        raise ValueError(
+            f"{column.origin.source}: the target {name} has one class only, "
+            f"{cells.quote(column.values[0])}. Choose another with --target, or use "
+            "--task one-class."
+        )
+
+    spellings: dict[int, list[str]] = {}
+    cell_texts, cell_codes = column.distinct
+    class_of_cell = np.empty(len(cell_texts), dtype=np.intp)
+    class_of_cell[cell_codes] = codes
+    for cell in np.argsort(-np.bincount(cell_codes), kind="stable"):
+        spellings.setdefault(int(class_of_cell[cell]), []).append(cell_texts[cell].strip())
+    written = [spellings[code][0] for code in range(len(keys))]
+    for forms in spellings.values():
+        if others := [form for form in forms if form != forms[0]]:
+            notes.append(f"Read the label {cells.quote(others[0])} as {cells.quote(forms[0])}.")
+    if len(codes) > 5 * len(keys):
+        for code in np.flatnonzero(counts == 1)[:3]:
+            where = column.origin.at(int((codes == code).argmax()))
+            notes.append(f"{where}: no other row has the label {cells.quote(written[code])}.")
+
+    whole = all(key.removeprefix("-").isdecimal() and len(key) < 16 for key in keys)
+    values = np.array([int(key) for key in keys] if whole else written)
+    order = np.argsort(values)
+    return Classes(values[order], [written[i] for i in order])
+
+
+def _check(column: Column, counts: np.ndarray) -> None:
+    name, distinct, rows = cells.quote(column.name), len(counts), len(column.values)
+    about = f"{column.origin.source}: the target {name}"
+    override = f"pass --categorical {name} if these are classes"
+    many = distinct > MANY_CLASSES
+    if not column.looks_numeric():
+        if many and rows < 2 * distinct:
+            raise ValueError(
+                f"{about} has {distinct:,} different values in {rows:,} rows, so it does not look "
+                f"like classes. Choose another with --target, or {override}."
+            )
+        return
+    values = column.numbers(f", or {override}")
+    fractional = (values != np.floor(values)).any()
+    # Classes recur; a measurement thins out towards its extremes.
+    thin = rows < 5 * distinct or (counts.min() <= 2 and counts.max() >= 10 * counts.min())
+    if (many and thin) or (fractional and (distinct > 10 or rows < 2 * distinct)):
+        raise ValueError(
+            f"{about} looks continuous, with {distinct:,} different values. Use --task svr to "
+            f"predict a number, choose another with --target, or {override}."
+        )
