@@ -1,0 +1,183 @@
+"""Runs the ascent on many blocks: stored ones, or ones whose rows are computed as needed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukernel.ops.base import Variables, sizes_of
+from gpukernel.ops.cpu import ascent
+from gpukernel.ops.cpu.ascent import HALF_DIAGONAL, PASS, Block, State
+from gpukernel.ops.cpu.jit import entry, inner
+from gpukernel.ops.cpu.table import Rows
+from gpukernel.ops.cpu.team import claim
+from gpukernel.ops.cpu.tiles import PANEL, STRIP, Panels, Sources, entries, pack, read_source
+from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned, lanes, put
+from gpukernel.ops.link import Link
+
+AHEAD = 6  # Rows computed together where reading the panels costs more than using them.
+
+
+class Batch(NamedTuple):
+    """Problems, in the order to take them. Problem p's second group starts at splits[p]."""
+
+    order: np.ndarray
+    starts: np.ndarray
+    splits: np.ndarray
+    b: np.ndarray
+    g: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    diagonal: np.ndarray
+    epsilon: float
+    goals: np.ndarray
+    limits: np.ndarray
+    steps: np.ndarray
+
+
+class Workspace(NamedTuple):
+    """One row of each array per thread."""
+
+    lines: np.ndarray
+    integers: np.ndarray  # The cursor, the rows to compute next, and `places`.
+    floats: np.ndarray  # The shifts, and the scores of the rows to compute next.
+
+
+def batch_of(
+    variables: Variables, diagonal: np.ndarray, goals: np.ndarray, limits: np.ndarray
+) -> Batch:
+    """The problems that may take a step, largest first so that threads end together."""
+    starts = np.ascontiguousarray(variables.problem_starts)
+    splits = np.ascontiguousarray(variables.starts[1 :: variables.groups])
+    sizes = sizes_of(starts) * (limits > 0)
+    order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    arrays = variables.b, variables.g, variables.low, variables.high, diagonal
+    steps = np.zeros(len(sizes), np.int64)
+    return Batch(order, starts, splits, *arrays, float(variables.epsilon), goals, limits, steps)
+
+
+def workspace(threads: int, size: int, dtype: Any) -> Workspace:
+    length = padded(size, dtype)
+    lines = aligned(threads * ascent.LINES * length, dtype).reshape(threads, -1)
+    integers = np.empty((threads, ascent.CURSOR + AHEAD + length), np.int64)
+    return Workspace(lines, integers, np.empty((threads, 16)))
+
+
+def padded(size: int, dtype: Any) -> int:
+    """A length for rows of a block: whole panels, and off the strides that alias in a cache."""
+    register = REGISTER_BYTES // np.dtype(dtype).itemsize
+    return (-(-size // (PANEL * register)) * PANEL + PASS) * register
+
+
+def flat(matrix: np.ndarray) -> tuple[np.ndarray, int]:
+    """The memory from a matrix's first element to its last, and its row stride in elements."""
+    stride = matrix.strides[0] // matrix.itemsize
+    size = (len(matrix) - 1) * stride + matrix.shape[1]
+    return np.lib.stride_tricks.as_strided(matrix, (size,), (matrix.itemsize,)), stride
+
+
+def ascend_stored(
+    blocks: Sequence[np.ndarray], variables: Variables, goals: np.ndarray, limits: np.ndarray
+) -> np.ndarray:
+    diagonal = np.concatenate([block.diagonal() for block in blocks], dtype=np.float64)
+    batch = batch_of(variables, diagonal, goals, limits)
+    for problem in batch.order:
+        block = blocks[problem]
+        if not _has_margin(block):
+            block = np.zeros((len(block), padded(len(block), block.dtype)), block.dtype)
+            block[:, : len(block)] = blocks[problem]
+        _ascend_stored(*flat(block), batch, problem, workspace(1, len(block), block.dtype))
+    return batch.steps
+
+
+def _has_margin(block: np.ndarray) -> bool:
+    """Whether a pass may read past the end of each row, as in a corner of `CpuOps.matrix`."""
+    if not isinstance(block.base, np.ndarray) or block.strides[1] != block.itemsize:
+        return False
+    bounds = np.lib.array_utils.byte_bounds
+    spare = bounds(block.base)[1] - bounds(block)[1]
+    return block.strides[0] > 0 and spare >= PASS * REGISTER_BYTES
+
+
+@inner
+def _begin(batch: Batch, problem: int, space: Workspace, thread: int) -> tuple[Block, State]:
+    first, last = batch.starts[problem], batch.starts[problem + 1]
+    block = Block(
+        batch.b[first:last],
+        batch.g[first:last],
+        batch.low[first:last],
+        batch.high[first:last],
+        batch.splits[problem] - first,
+        batch.epsilon,
+    )
+    lines, integers = space.lines[thread], space.integers[thread]
+    width = PASS * lanes(lines)
+    length = (last - first + width - 1) // width * width
+    state = State(lines, length, integers[ascent.CURSOR + AHEAD :], integers, space.floats[thread])
+    ascent.begin(block, state)
+    for k in range(last - first):
+        put(lines, HALF_DIAGONAL * length + k, batch.diagonal[first + k] / 2)
+        state.places[k] = -1
+    return block, state
+
+
+@entry
+def _ascend_stored(
+    K: np.ndarray, stride: int, batch: Batch, problem: int, space: Workspace
+) -> None:
+    block, state = _begin(batch, problem, space, np.int64(0))
+    for k in range(len(block.b)):
+        state.places[k] = k * stride
+    ascent.advance(K, block, state, batch.goals[problem], batch.limits[problem])
+    batch.steps[problem] = ascent.end(block, state)
+
+
+@entry
+def ascend_lazily(
+    tickets: np.ndarray,
+    thread: int,
+    rows: Rows,
+    link: Link,
+    index: np.ndarray,
+    batch: Batch,
+    space: Workspace,
+    panels: Panels,
+    slots: int,
+    sources: Sources,
+    ahead: int,
+    scratch: np.ndarray,
+    cache: np.ndarray,
+) -> None:
+    """Each thread has `slots` panels, AHEAD + 1 sources, and rows of `scratch` and `cache`."""
+    K, tile, span = cache[thread], scratch[thread], PANEL * lanes(cache)
+    chosen = space.integers[thread, ascent.CURSOR : ascent.CURSOR + ahead]
+    source = thread * (AHEAD + 1)
+    while True:
+        first_task, last_task = claim(tickets, thread)
+        if first_task == last_task:
+            return
+        for task in range(first_task, last_task):
+            problem = batch.order[task]
+            block, state = _begin(batch, problem, space, thread)
+            members = index[batch.starts[problem] : batch.starts[problem + 1]]
+            count = (len(members) + span - 1) // span
+            for panel in range(count):
+                part = members[panel * span : (panel + 1) * span]
+                pack(rows, link, part, panels, thread * slots + panel, tile[STRIP * span :])
+            used, stride = 0, count * span + PASS * lanes(cache)
+            while True:
+                goal, limit = batch.goals[problem], batch.limits[problem]
+                chosen[0] = ascent.advance(K, block, state, goal, limit)
+                if chosen[0] < 0:
+                    break
+                new = 1
+                if ahead > 1:
+                    new = ascent.likely_next(block, state, chosen, space.floats[thread, 2:])
+                for k in range(new):
+                    read_source(rows, link, members[chosen[k]], sources, source + k)
+                    state.places[chosen[k]] = used + k * stride
+                for panel in range(count):
+                    slot, out = thread * slots + panel, K[used + panel * span :]
+                    entries(rows, link, panels, slot, sources, source, new, tile, out, stride)
+                used += new * stride
+            batch.steps[problem] = ascent.end(block, state)

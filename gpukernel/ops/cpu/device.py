@@ -1,0 +1,107 @@
+"""The CPU's `Ops`."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
+
+import numpy as np
+import torch
+
+from gpukernel.ops.base import Matrix, Ops, Precision, Scan, T, Table, Variables, sizes_of
+from gpukernel.ops.cpu import scans, team
+from gpukernel.ops.cpu.blocks import ascend_stored, flat, padded
+from gpukernel.ops.cpu.layout import choose_layout
+from gpukernel.ops.cpu.points import CpuPoints
+from gpukernel.ops.cpu.table import CpuTable
+from gpukernel.ops.cpu.vector import REGISTER_BYTES
+from gpukernel.ops.link import Link
+
+
+class CpuOps(Ops):
+    xp = np
+    device = "cpu"
+    block_rows = 768
+    whole_rows = 2048
+    dear_cost = 128
+    tile_rows = 512
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    def array(self, values: np.ndarray | torch.Tensor) -> np.ndarray:
+        return values.cpu().numpy() if isinstance(values, torch.Tensor) else values
+
+    def host(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def tensor(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(values, device="cpu")
+
+    def default_budget(self) -> int:
+        return 2**30
+
+    def table(self, X: Matrix, *, centred: bool, budget_bytes: int) -> CpuTable:
+        X = self.array(X)
+        return CpuTable(X, choose_layout(X, centred, budget_bytes), self.threads)
+
+    def points(self, table: Table, link: Link, precision: Precision) -> CpuPoints:
+        return CpuPoints(cast(CpuTable, table), link, precision, self.threads)
+
+    def select(self, mask: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = mask.nonzero()[0]
+        return index, index.searchsorted(starts)
+
+    def spread(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        return values if len(values) == 1 else values.repeat(sizes_of(starts))
+
+    def scan(self, variables: Variables) -> Scan:
+        v, segments = variables, len(variables.starts) - 1
+        rise, fall = np.empty(len(v.b)), np.empty(len(v.b))
+        values, places = np.empty((3, segments)), np.empty((3, segments), np.int64)
+        job = (v.b, v.g, v.low, v.high, float(v.epsilon), v.starts, rise, fall, values, places)
+        team.run(scans.scan, self.threads, segments, len(rise), *job)
+        return Scan(rise, fall, values[0], values[1], places[0], places[1], places[2], values[2])
+
+    def mark_largest(
+        self, scores: np.ndarray, starts: np.ndarray, count: int, marks: np.ndarray
+    ) -> None:
+        maxima = np.empty(-(-count // 32) * 64)
+        scans.mark_largest(scores, np.ascontiguousarray(starts), count, marks, maxima)
+
+    def first_equal(self, keys: np.ndarray) -> np.ndarray:
+        slots = np.zeros(2 << len(keys).bit_length(), np.uint32)
+        firsts = np.empty(len(keys), np.int64)
+        scans.first_equal((keys + 0.0).view(np.int64), slots, firsts)  # -0.0 becomes 0.0.
+        return firsts
+
+    def ascend(
+        self,
+        blocks: Sequence[np.ndarray],
+        variables: Variables,
+        goals: np.ndarray,
+        limits: np.ndarray,
+    ) -> np.ndarray:
+        return ascend_stored(blocks, variables, goals, limits)
+
+    def share(self, work: Callable[[Ops, int], T], count: int, workers: int) -> list[T]:
+        if workers == 1:
+            return super().share(work, count, workers)
+        part = CpuOps(max(1, self.threads // workers))
+        pool = ThreadPoolExecutor(workers)
+        try:
+            return list(pool.map(lambda k: work(part, k), range(count)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def matrix(self, size: int, precision: Precision) -> np.ndarray:
+        stride = padded(size, precision)
+        memory = np.zeros((size + 1) * stride + 16, precision)
+        skip = -memory.ctypes.data % 64 // memory.itemsize
+        return memory[skip : skip + size * stride].reshape(size, stride)[:, :size]
+
+    def mirror(self, K: np.ndarray, first: int, last: int) -> None:
+        tasks, cost = -(-first * K.itemsize // REGISTER_BYTES), 0.5 * first * (last - first)
+        team.run(scans.mirror, self.threads, tasks, cost, *flat(K), first, last)
+
+    def compact(self, K: np.ndarray, keep: np.ndarray) -> None:
+        scans.compact(*flat(K), keep)

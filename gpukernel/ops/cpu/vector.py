@@ -1,0 +1,332 @@
+"""SIMD values for Numba, as portable LLVM vectors of float32 or float64.
+
+A vector spans a whole number of this processor's registers, and takes its element type from the
+array that it is loaded from. Vectors combine with each other and with scalars through + - * /.
+Nothing here checks bounds.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+
+def _registers() -> tuple[int, int]:
+    """The width in bytes and the number of the vector registers that Numba compiles for."""
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    if config.CPU_NAME and config.CPU_FEATURES is None:
+        features = features.replace("+avx512f", "")
+    if "+avx512f" in features:
+        return 64, 32
+    return (32, 16) if "+avx" in features else (16, 32 if "+neon" in features else 16)
+
+
+REGISTER_BYTES, REGISTERS = _registers()
+
+_INT32 = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, registers: int) -> None:
+        self.dtype, self.bits = dtype, dtype.bitwidth
+        self.count = registers * REGISTER_BYTES * 8 // self.bits
+        super().__init__(f"Vector({dtype} x {self.count})")
+
+    @property
+    def floats(self) -> Any:
+        return ir.VectorType(ir.FloatType() if self.bits == 32 else ir.DoubleType(), self.count)
+
+    @property
+    def integers(self) -> Any:
+        return ir.VectorType(ir.IntType(self.bits), self.count)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.floats)
+
+
+def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(order))(order))
+
+
+def _repeat(builder: Any, scalar: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, _INT32(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_INT32, count)(None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    return _repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.count)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, to: Any = None) -> Any:
+    element = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    return element if to is None else builder.bitcast(element, to.as_pointer())
+
+
+def _call(builder: Any, name: str, returns: Any, *args: Any, **options: Any) -> Any:
+    """Call the LLVM intrinsic `name` that fits the first argument's vector type."""
+    vector = args[0].type
+    name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    kind = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    return _call(builder, "fmuladd", x.type, x, y, z)
+
+
+def _maximum(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+def _minimum(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", x, y), x, y)
+
+
+@intrinsic
+def lanes(_: Any, array: Any) -> Any:
+    """How many of the array's elements one register holds, as a constant."""
+    return types.intp(array), lambda context, *_: context.get_constant(
+        types.intp, Vector(array.dtype, 1).count
+    )
+
+
+@intrinsic
+def get(_: Any, array: Any, index: Any) -> Any:
+    """array[index], without the test for a negative index that stops loops from vectorising."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args))
+
+    return array.dtype(array, types.intp), build
+
+
+@intrinsic
+def put(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """array[index] = value, likewise."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, *args[:2]))
+
+    return types.void(array, types.intp, array.dtype), build
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, index: Any, registers: Any) -> Any:
+    """The vector, a constant number of registers long, that starts at array[index]."""
+    if not isinstance(registers, types.IntegerLiteral):
+        return None
+    vector = Vector(array.dtype, registers.literal_value)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args[:2], vector.floats), align=1)
+
+    return vector(array, types.intp, registers), build
+
+
+@intrinsic(prefer_literal=True)
+def full(_: Any, array: Any, value: Any, registers: Any) -> Any:
+    """A vector of the array's element type, with `value` in every lane."""
+    if not isinstance(registers, types.IntegerLiteral):
+        return None
+    vector = Vector(array.dtype, registers.literal_value)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _repeat(builder, args[1], vector.count)
+
+    return vector(array, array.dtype, registers), build
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector from array[index] on."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, *args[:2], vector.floats), align=1)
+
+    return types.void(array, types.intp, vector), build
+
+
+@intrinsic
+def accumulate(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Add a vector to array[index:], whose elements may be wider than its own."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        wide = ir.VectorType(context.get_value_type(array.dtype), vector.count)
+        address = _address(context, builder, array, *args[:2], wide)
+        total = builder.fadd(builder.load(address, align=1), builder.fpext(args[2], wide))
+        builder.store(total, address, align=1)
+
+    return types.void(array, types.intp, vector), build
+
+
+def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
+    """The signature and code of an operation on vectors, of which some may be scalars."""
+    vector = next(kind for kind in kinds if isinstance(kind, Vector))
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        pairs = zip(args, kinds, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *pair, vector) for pair in pairs))
+
+    return vector(*kinds), build
+
+
+def _binary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, x, y: _lanewise(emit, x, y))
+
+
+def _overload(symbol: Any, operation: Any) -> None:
+    def choose(x, y):  # type: ignore[no-untyped-def]  # Numba wants the lambda's signature.
+        if isinstance(x, Vector) or isinstance(y, Vector):
+            return lambda x, y: operation(x, y)
+        return None
+
+    overload(symbol, inline="always")(choose)
+
+
+_overload(operator.add, _binary(ir.IRBuilder.fadd))
+_overload(operator.sub, _binary(ir.IRBuilder.fsub))
+_overload(operator.mul, _binary(ir.IRBuilder.fmul))
+_overload(operator.truediv, _binary(ir.IRBuilder.fdiv))
+maximum, minimum = _binary(_maximum), _binary(_minimum)
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z."""
+    return _lanewise(_fma, x, y, z)
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    """The largest lane of a vector that holds no NaN."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        element = vector.floats.element
+        return _call(builder, "vector.reduce.fmax", element, args[0], fastmath=("nnan", "nsz"))
+
+    return vector.dtype(vector), build
+
+
+@intrinsic
+def tagged(_: Any, vector: Any, first: Any, mask: Any) -> Any:
+    """The vector with first + lane in the low bits `mask`, so that a maximum carries its index.
+
+    `first` is a multiple of the vector's length.
+    """
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        first, mask = (
+            _repeat(builder, builder.trunc(arg, vector.integers.element), vector.count)
+            for arg in args[1:]
+        )
+        high = builder.and_(builder.bitcast(args[0], vector.integers), builder.not_(mask))
+        index = builder.or_(first, vector.integers(list(range(vector.count))))
+        return builder.bitcast(builder.or_(high, index), vector.floats)
+
+    return vector(vector, types.int64, types.int64), build
+
+
+@intrinsic
+def tag_of(_: Any, value: Any, mask: Any) -> Any:
+    """The index that `tagged` wrote into a value."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.IntType(value.bitwidth))
+        return builder.and_(builder.zext(bits, args[1].type), args[1])
+
+    return types.int64(value, types.int64), build
+
+
+def _exp2_series(degree: int) -> list[float]:
+    """Coefficients of 2^r on [-1/2, 1/2], exact at 0 and interpolating at Chebyshev's nodes."""
+    r = np.cos(np.pi * (np.arange(64) + 0.5) / 64) / 2
+    powers = r[:, None] ** np.arange(1, degree + 1)
+    taylor = np.array([math.log(2) ** k / math.factorial(k) for k in range(1, 21)])
+    # Fitting only the Taylor series' tail keeps the fit's own rounding below float64's.
+    tail = r[:, None] ** np.arange(degree + 1, 21) @ taylor[degree:]
+    fit = np.linalg.lstsq(powers / 2 ** r[:, None], tail / 2**r, rcond=None)[0]
+    return [1.0, *(taylor[:degree] + fit).tolist()]
+
+
+# By width: the series, the mantissa's bits, and a floor that keeps products of results normal.
+_EXP2 = {32: (_exp2_series(5), 23, -60.0), 64: (_exp2_series(11), 52, -500.0)}
+
+
+@intrinsic
+def exp2(_: Any, vector: Any) -> Any:
+    """2^x, to about two units in the last place, for x below 120. NaN counts as very negative."""
+    series, mantissa, floor = _EXP2[vector.bits]
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def constant(value: float) -> Any:
+            return _repeat(builder, vector.floats.element(value), vector.count)
+
+        x = _maximum(builder, args[0], constant(floor))
+        # Adding this rounds x to an integer, which lands in the low bits.
+        rounder = constant(1.5 * 2.0**mantissa)
+        whole = builder.fadd(x, rounder)
+        r = builder.fsub(x, builder.fsub(whole, rounder))
+        power = constant(series[-1])
+        for coefficient in series[-2::-1]:
+            power = _fma(builder, power, r, constant(coefficient))
+        shift = _repeat(builder, vector.integers.element(mantissa), vector.count)
+        exponent = builder.shl(builder.bitcast(whole, vector.integers), shift)
+        bits = builder.add(builder.bitcast(power, vector.integers), exponent)
+        return builder.bitcast(bits, vector.floats)
+
+    return vector(vector), build
+
+
+@intrinsic
+def transpose(_: Any, source: Any, at: Any, stride: Any, target: Any, to: Any, step: Any) -> Any:
+    """Copy a square of `lanes` rows, `stride` apart, transposed to rows `step` apart."""
+    vector = Vector(source.dtype, 1)
+    size, half = vector.count, vector.count // 2
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        def row(kind: Any, array: Any, first: Any, stride: Any, k: int) -> Any:
+            index = builder.add(first, builder.mul(stride, stride.type(k)))
+            return _address(context, builder, kind, array, index, vector.floats)
+
+        rows = [builder.load(row(source, *args[:3], k), align=1) for k in range(size)]
+        # A perfect shuffle rotates the bits of an element's index by one place.
+        low = [lane // 2 + lane % 2 * size for lane in range(size)]
+        high = [lane + half for lane in low]
+        for _round in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [_shuffle(builder, x, y, order) for x, y in pairs for order in (low, high)]
+        for k, values in enumerate(rows):
+            builder.store(values, row(target, *args[3:], k), align=1)
+
+    index = types.intp
+    return types.void(source, index, index, target, index, index), build
+
+
+@intrinsic
+def fetch_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Atomically add to array[index], and return what it held."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = _address(context, builder, array, *args[:2])
+        return builder.atomic_rmw("add", address, args[2], "seq_cst")
+
+    return array.dtype(array, types.intp, array.dtype), build
+
+
+def aligned(size: int, dtype: Any) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    array = np.empty(size + 16, dtype)
+    skip = -array.ctypes.data % 64 // array.itemsize
+    return array[skip : skip + size]

@@ -1,0 +1,65 @@
+"""The limits on a fit, and its progress bar."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+
+class Monitor:
+    """Shared by all the problems of one fit. `max_iter` bounds each problem's pairwise steps."""
+
+    def __init__(
+        self, *, max_time: float | None = None, max_iter: int = -1, verbose: bool = False
+    ) -> None:
+        self.deadline = math.inf if max_time is None else time.monotonic() + max_time
+        self.max_steps = max_iter if max_iter >= 0 else 2**62
+        self.cancelled = False
+        self.verbose = verbose
+        self._bar: Any = None
+        self._first_gap = 0.0
+        self.share = 0.0, 1.0  # The part of the bar that the problems now running stand for.
+
+    @property
+    def expired(self) -> bool:
+        return self.cancelled or time.monotonic() > self.deadline
+
+    def show(self, gap: float, tol: float, support_vectors: int) -> None:
+        """Move the bar by how many of the digits between the worst gap so far and `tol` are won."""
+        if self._bar is None:
+            layout = "fit {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+            self._bar = tqdm(total=1.0, bar_format=layout, miniters=0)
+        self._first_gap = max(self._first_gap, gap, 2 * tol)
+        won = math.log(self._first_gap / max(gap, tol)) / math.log(self._first_gap / tol)
+        self._bar.set_postfix_str(f"gap {max(gap, 0):.1e}, {support_vectors} support vectors", False)
+        position = self.share[0] + won * (self.share[1] - self.share[0])
+        self._bar.update(max(0.0, min(position, 1.0) - self._bar.n))
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancelled = True  # Ends the work of other threads, if this one leaves by an error.
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Ledger:
+    """What each problem of a program has spent, and whether it can go on."""
+
+    def __init__(self, monitor: Monitor, problems: int) -> None:
+        self.monitor = monitor
+        self.steps = np.zeros(problems, np.int64)
+        self.stalled = np.zeros(problems, bool)
+        self.crawled = np.zeros(problems)  # Variables visited in crawling steps since a polish.
+
+    def of(self, problem: int) -> "Ledger":
+        """One problem's entries, which stay shared with this ledger."""
+        part, one = Ledger(self.monitor, 0), slice(problem, problem + 1)
+        part.steps, part.stalled, part.crawled = self.steps[one], self.stalled[one], self.crawled[one]
+        return part
+
+    def running(self) -> np.ndarray:
+        return (self.steps < self.monitor.max_steps) & ~self.stalled & (not self.monitor.expired)

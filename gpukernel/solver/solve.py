@@ -1,0 +1,162 @@
+"""The course of one solve: choose a precision, open, descend, and audit the result."""
+
+import numpy as np
+
+from gpukernel.gram import EPSILON, Gram
+from gpukernel.ops import Array, Ops, Scan, Variables, sizes_of
+from gpukernel.solver.audit import Audit
+from gpukernel.solver.descent import Descent
+from gpukernel.solver.gradients import gradient_at
+from gpukernel.solver.growth import Growth
+from gpukernel.solver.monitor import Ledger, Monitor
+from gpukernel.solver.program import Program, Solution, biases_of, gaps_of
+from gpukernel.solver.stall import segment_sums
+
+AIM = 0.85  # The share of `tol` to descend to, which leaves room for what the audit finds.
+AUDITS = 3  # In one precision.
+TIGHTEST_SINGLE = 1e-5  # Below this gap, relative to the targets, float32 only wastes audits.
+SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
+
+
+def solve(gram: Gram, program: Program, *, tol: float, monitor: Monitor) -> Solution:
+    """Solve every problem to a gap within `tol` that holds in float64, or as far as allowed."""
+    run = _Run(gram, program, tol, monitor)
+    try:
+        return run.result(run.solve())
+    except KeyboardInterrupt:
+        monitor.cancelled = True
+        return run.interrupted()
+
+
+class _Run:
+    def __init__(self, gram: Gram, program: Program, tol: float, monitor: Monitor) -> None:
+        self.ops, self.program, self.tol, self.monitor = gram.ops, program, tol, monitor
+        array = self.ops.array
+        b = self.ops.zeros(len(program.rows))
+        self.target = array(program.target)
+        self.variables = Variables(
+            *(array(values) for values in (program.rows, program.low, program.high)),
+            b if program.start is None else b + array(program.start),
+            -self.target,
+            program.starts,
+            program.groups,
+            program.epsilon,
+        )
+        self.ledger = Ledger(monitor, program.problems)
+        self.sizes = sizes_of(self.variables.problem_starts)
+        self.gram = gram.at(np.float32 if self._single_may_do(gram) else np.float64)
+        self.stale: Array | None = None
+
+    def _single_may_do(self, gram: Gram) -> bool:
+        """Whether the job is large, and one typical term of a gradient rounds well within tol."""
+        if float(self.sizes @ self.sizes) * (gram.cost + 16) < SMALL_WORK:
+            return False
+        v, sample = self.variables, slice(None, None, len(self.variables.b) // 64 + 1)
+        terms = (v.high[sample] - v.low[sample]) * abs(gram.diagonal[v.rows[sample]])
+        typical = float(np.median(self.ops.host(terms)))
+        return typical * EPSILON[np.float32] < max(self.tol, 1e-4)
+
+    def solve(self) -> Scan:
+        if self.program.start is not None:
+            self._recompute()
+        if self.gram.precision is np.float32:
+            floor = TIGHTEST_SINGLE * max(1.0, float(abs(self.variables.g).mean()))
+            if self.tol < floor:
+                self._open(10 * floor)
+                self._descend(10 * floor)
+            else:
+                self._open(AIM * self.tol)
+                if (scan := self._certified()) is not None:
+                    return scan
+            self.gram, self.ledger.stalled[:] = self.gram.at(np.float64), False
+            self._recompute()
+        else:
+            self._open(AIM * self.tol)
+        return self._certified() or self.ops.scan(self.variables)
+
+    def _recompute(self, mask: Array | None = None) -> None:
+        """Compute gradients afresh: all of them, or those under a mask that covers the stale."""
+        v = self.variables
+        index, starts = self.ops.arange(len(v.b)), v.problem_starts
+        if mask is not None:
+            index, starts = self.ops.select(mask, starts)
+        v.g[index] = gradient_at(self.gram, v, self.target, index, starts, self.program.twins)
+        self.stale = None
+
+    def _open(self, goal: float) -> None:
+        """Grow the problems that gain by it."""
+        gram, v = self.gram, self.variables
+        dear = gram.positive and not gram.explicit and gram.cost >= self.ops.dear_cost
+        problems = (self.sizes > self.ops.whole_rows).nonzero()[0]
+        if not (dear and len(problems) and v.groups == 1 and self.program.start is None):
+            return
+        workers = self.ops.threads if len(problems) >= 2 * self.ops.threads else 1
+        problems = problems[np.argsort(-self.sizes[problems], kind="stable")]
+        stale = self.stale = self.ops.zeros(len(v.b), "bool")
+
+        def grow(ops: Ops, k: int) -> None:
+            p, part = int(problems[k]), gram.on(ops, gram.budget_bytes // workers)
+            growth = Growth(part, v.problems(p, p + 1), self.ledger.of(p))
+            stale[v.starts[p] : v.starts[p + 1]] = ops.array(growth.run(goal))
+
+        self.ops.share(grow, len(problems), workers)
+
+    def _descend(self, goal: float) -> Scan:
+        goals = np.full(len(self.sizes), goal)
+        if self.stale is not None:
+            unsolved = gaps_of(self.ops.scan(self.variables), 1) > goals
+            stale, doubted = self.stale, self.ops.spread(unsolved, self.variables.starts)
+            self._recompute(stale & doubted)
+            self.stale = stale & ~doubted
+        show = self._show if self.monitor.verbose else None
+        descent = Descent(self.gram, self.ledger, twins=self.program.twins, on_round=show)
+        return descent.run(self.variables, goals)
+
+    def _certified(self) -> Scan | None:
+        """Descend and audit, until the gaps hold or a limit is met. None if precision fails."""
+        audit = Audit(self.gram, self.variables, self.target, twins=self.program.twins)
+        for _ in range(AUDITS):
+            scan = self._descend(AIM * self.tol)
+            if not self._rounding_is_negligible():
+                scan = audit.run(scan, self.stale)
+            unsolved = gaps_of(scan, self.variables.groups) > self.tol
+            if (unsolved & self.ledger.stalled).any():
+                return None
+            if not (unsolved & self.ledger.running()).any():
+                return scan
+        return None
+
+    def _rounding_is_negligible(self) -> bool:
+        if self.gram.precision is np.float32 or self.stale is not None:
+            return False
+        roughest = float(self.gram.roughness.max())
+        error = EPSILON[np.float64] * roughest * roughest * float(abs(self.variables.b).sum())
+        return error < self.tol / 1000
+
+    def _show(self, variables: Variables, gaps: np.ndarray, depth: int) -> None:
+        if depth == 0:
+            self.top_gap = float(gaps.max())
+        self.monitor.show(self.top_gap, self.tol, int((self.variables.b != 0).sum()))
+
+    def result(self, scan: Scan) -> Solution:
+        v = self.variables
+        terms = v.b * (v.g - self.target) / 2
+        if v.epsilon:
+            terms += v.epsilon * abs(v.b)
+        objective = segment_sums(self.ops, terms, v.problem_starts)
+        gaps = np.maximum(gaps_of(scan, v.groups), 0.0)
+        if self.monitor.verbose:
+            self._show(v, gaps, 0)
+        return Solution(self.ops.host(v.b), biases_of(scan), gaps, objective, self.ledger.steps)
+
+    def interrupted(self) -> Solution:
+        """The multipliers so far. There is no time for all gradients, so probes give the bias."""
+        v, ops = self.variables, self.ops
+        marks = ops.zeros(len(v.b), "bool")
+        room = ops.xp.minimum(abs(v.b), ops.xp.minimum(v.high - v.b, v.b - v.low))
+        ops.mark_largest(room, v.starts, 64, marks)
+        index, starts = ops.select(marks, v.starts)
+        probes = v.take(index, starts)
+        probes.g = gradient_at(self.gram, v, self.target, index, probes.problem_starts, False)
+        unknown, bias = np.full(len(self.sizes), np.nan), biases_of(ops.scan(probes))
+        return Solution(ops.host(v.b), bias, unknown, unknown, self.ledger.steps, interrupted=True)
