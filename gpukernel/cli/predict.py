@@ -1,6 +1,7 @@
 """`gpukernel predict`."""
 
 import argparse
+import io
 import sys
 import time
 from collections import Counter
@@ -91,6 +92,8 @@ def _destination(output: Path | None, *, silent: bool) -> Iterator[TextIO | None
     from gpukernel.storage import replacing
 
     if output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         yield None if silent else sys.stdout
         return
     with replacing(output) as draft, draft.open("w", encoding="utf-8", newline="") as stream:

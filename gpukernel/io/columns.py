@@ -34,7 +34,7 @@ class Categorical:
 
 
 def learn_numeric(column: Column) -> Numeric:
-    remedy = f", or pass --categorical {cells.quote(column.name)} if these are categories"
+    remedy = f", or name {cells.quote(column.name)} in --categorical or --drop"
     values = column.numbers(remedy)
     return Numeric(column.name, float(np.nanmedian(values)), int(np.isnan(values).sum()))
 
@@ -64,6 +64,8 @@ def reason_to_leave_out(column: Column, named: bool) -> str | None:
         return None
 
     values = values[~np.isnan(values)]
+    if "date" in words.split() and ((values > 20_000) & (values < 80_000)).all():
+        return "dates"  # As a spreadsheet counts them, in days since 1900.
     if (values != np.floor(values)).any():
         return None
     if _IDENTIFIER_NAME.fullmatch(words):

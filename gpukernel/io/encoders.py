@@ -4,6 +4,7 @@ Each `encode` returns X and the target column, if the rows have one. It counts i
 the user should hear of.
 """
 
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +162,7 @@ class ItemEncoder:
             layout = self.layout or Layout(["text", "label"], False, ["text"], "label")
             (column,), target = layout.match(rows)
             written, codes = column.distinct
-            items = [written[code].strip() for code in codes]
+            items = [unicodedata.normalize("NFKC", written[code]).strip() for code in codes]
         if items and self.kind == "sets":
             items = [set(item.split()) if isinstance(item, str) else item for item in items]
         if not items or kind_of(items[0]) != self.kind:
