@@ -15,15 +15,7 @@ def as_rows(X: Any, encoder: Encoder) -> Rows:
     if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
         X = {name: [row.get(name) for row in X] for name in {n: None for row in X for n in row}}
     if isinstance(X, Mapping) or hasattr(X, "columns"):
-        names = list(X if isinstance(X, Mapping) else getattr(X, "column_names", X.columns))
-        values = [X[name] for name in names]
-        if not values or not hasattr(values[0], "__len__") or isinstance(values[0], str):
-            raise ValueError(
-                "X should hold a list of values for each column, or be a list of rows."
-            )
-        # A frame made from a bare array has numbers where its names would be.
-        bare = names == list(range(len(names)))
-        return Rows.table(_origin(len(values[0])), values, None if bare else list(map(str, names)))
+        return table(X)
     if isinstance(encoder, ItemEncoder):
         items = [X] if isinstance(X, str) else list(X)
         return Rows(_origin(len(items)), items=items)
@@ -39,6 +31,17 @@ def as_rows(X: Any, encoder: Encoder) -> Rows:
     if X.ndim != 2:
         raise ValueError(f"X should have rows and columns, but has shape {X.shape}.")
     return Rows.table(_origin(len(X)), list(X.T), None)
+
+
+def table(X: Any) -> Rows:
+    """Wrap a data frame, or a dictionary of columns."""
+    names = list(X if isinstance(X, Mapping) else getattr(X, "column_names", X.columns))
+    values = [X[name] for name in names]
+    if not values or not hasattr(values[0], "__len__") or isinstance(values[0], str):
+        raise ValueError("X should hold a list of values for each column, or be a list of rows.")
+    # A frame made from a bare array has numbers where its names would be.
+    bare = names == list(range(len(names)))
+    return Rows.table(_origin(len(values[0])), values, None if bare else list(map(str, names)))
 
 
 def _origin(count: int) -> Origin:
