@@ -96,6 +96,7 @@ def test_a_variant_gives_the_clean_result(read, monkeypatch, variant):
         ("\n\n" + with_cell(7, 0, '"39,1"'), r"line 9, column 'length': '39,1' .*decimal point"),
         (with_cell(7, 1, '"3,750"'), r"line 7, column 'body_mass': '3,750' .*thousands"),
         (with_cell(7, 1, "3_750"), r"line 7, column 'body_mass': '3_750' is not a number"),
+        ("#NUM!,2,0\n1,3,1\n2,5,0\n", r"line 1, column 'column 1': '#NUM!' is not a number"),
         (with_cell(7, 0, "inf"), r"line 7, column 'length': 'inf' is not finite"),
         (with_cell(7, 2, "#REF!"), r"line 7, column 'island': '#REF!' is a spreadsheet's error"),
         (re.sub(r"\.\d", r"\g<0> mm", CLEAN), r"line 2, column 'length': '.* mm' is not a number"),

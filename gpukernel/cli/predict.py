@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     output = None if args.output == Path("-") else args.output
+    if output and output.suffix.lower() in {".gz", ".bz2", ".xz", ".parquet", ".npy", ".xlsx"}:
+        raise ValueError(f"--output {output}: predictions are plain CSV. Name a .csv file.")
     outputs.check({"--output": output}, [args.model, args.data])
     outputs.check_holds_text("--output", output, b"prediction\n", b"prediction,", b"prediction\r")
 

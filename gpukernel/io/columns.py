@@ -82,6 +82,6 @@ def reason_to_leave_out(column: Column, named: bool) -> str | None:
 def may_identify_rows(column: Column) -> bool:
     """Tell whether a column holds whole numbers that all differ."""
     values = column.parsed[0]
-    if len(values) < MIN_ROWS_TO_JUDGE or (values != np.floor(values)).any():
+    if len(values) < MIN_ROWS_TO_JUDGE or np.ptp(values) < len(values) - 1:
         return False
-    return len(np.unique(values)) == len(values)
+    return (values == np.floor(values)).all() and len(np.unique(values)) == len(values)

@@ -38,6 +38,10 @@ class TableEncoder:
 
     def encode(self, rows: Rows, tally: Counter[str]) -> Encoded:
         used, target = self.layout.match(rows)
+        if self.layout.named != rows.named:
+            tally["had their columns matched by position, since one file has no header"] += len(
+                rows
+            )
         columns = dict(zip(self.layout.used, used, strict=True))
         X = self.numbers(columns, len(rows), tally)
         return self.complete(X, columns, tally), target

@@ -44,9 +44,9 @@ def locate(
         # One cell above a wider table is its title.
         if best is not None and (text_cells(top[best]) > 1 or width <= 2):
             # A row of data whose numbers are all missing is no header.
-            blank = all(
-                cells.fold(c) in cells.MISSING for j, c in enumerate(top[best]) if j in numeric
-            )
+            blank = {
+                cells.fold(top[best][j]) for j in numeric if j < len(top[best])
+            } <= cells.MISSING
             return best, not (blank and _recurs(top[best], sample[best + 1 :], range(width)))
         if known == ():
             return start, False
@@ -85,11 +85,12 @@ def _numbers_are_names(
     """Recognise headers such as '0,1,2,3', 'x,2,3' and '400,410,420,class'."""
     values = [cells.number(row[j], decimal_comma) for j in numeric if j < len(row)]
     numbers = [value for value in values if value is not None and value == value]
-    text = [j for j in range(len(row)) if j not in numeric and row[j].strip()]
+    text = [j for j in set(range(len(row))) - set(numeric) if row[j].strip()]
     if _recurs(row, below, text):
         return False
-    if None in values:
-        return True
+    if None in values:  # Otherwise it is a row of data with a stray cell.
+        errors = cells.SPREADSHEET_ERRORS.intersection(map(cells.fold, row))
+        return not errors and all(a < b for a, b in pairwise(numbers))
     if numbers == list(range(len(numbers))):
         return len(numbers) > (1 if text else 2) and row not in below
     return bool(text) and len(numbers) > 2 and len(below) > 4 and _evenly_rising(numbers)
