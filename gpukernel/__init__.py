@@ -4,13 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpukernel.estimators.classifiers import SVC
+    from gpukernel.estimators.classifiers import SVC, NuSVC
+    from gpukernel.estimators.single import SVR, NuSVR, OneClassSVM
+    from gpukernel.io.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["SVC"]
+__all__ = [
+    "SVC",
+    "SVR",
+    "NuSVC",
+    "NuSVR",
+    "OneClassSVM",
+    "load",
+]
 
 # Importing torch, Numba and scikit-learn takes seconds, so a name loads on first use.
-_HOMES = {"SVC": "gpukernel.estimators.classifiers"}
+_HOMES = {
+    "SVC": "gpukernel.estimators.classifiers",
+    "NuSVC": "gpukernel.estimators.classifiers",
+    "SVR": "gpukernel.estimators.single",
+    "NuSVR": "gpukernel.estimators.single",
+    "OneClassSVM": "gpukernel.estimators.single",
+    "load": "gpukernel.io.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

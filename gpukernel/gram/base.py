@@ -78,7 +78,9 @@ class Gram(ABC):
         """What `apply` adds to the true sums of each (output, segment) by shifting the data."""
         return np.zeros((len(weights), len(starts) - 1))
 
-    def matmul(self, view: Any, rows: Array, starts: np.ndarray, weights: Array, out: Array) -> None:
+    def matmul(
+        self, view: Any, rows: Array, starts: np.ndarray, weights: Array, out: Array
+    ) -> None:
         """`apply` with an expansion that is made here, in pieces that fit the budget."""
         step = max(64, int(self.budget_bytes / 8 / self.row_bytes))
         if len(rows) <= step:

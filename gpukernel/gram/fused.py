@@ -116,7 +116,8 @@ class FusedGram(Gram):
         return Expansion(self.points.sources(rows), starts, weights)
 
     def apply(self, view: Any, expansion: Any, out: Array) -> None:
-        self.points.multiply(view, *expansion, out)
+        sources, starts, weights = expansion
+        self.points.multiply(view, sources, starts, weights, out)
 
     def fill(self, rows: Array, columns: Array, out: Array) -> None:
         targets = self.points.targets(columns, one_segment(len(columns)), 0)

@@ -29,7 +29,9 @@ class LinearGram(FusedGram):
         for vectors, line in zip(expansion, out, strict=True):
             table.project(rows, starts, vectors, line)
 
-    def matmul(self, view: Any, rows: Array, starts: np.ndarray, weights: Array, out: Array) -> None:
+    def matmul(
+        self, view: Any, rows: Array, starts: np.ndarray, weights: Array, out: Array
+    ) -> None:
         self.apply(view, self.expansion(rows, starts, weights), out)
 
     def offsets(self, rows: Array, starts: np.ndarray, weights: Array) -> np.ndarray:

@@ -131,7 +131,9 @@ class KernelGram(TiledGram):
 
     def take(self, rows: Array) -> torch.Tensor:
         if isinstance(self.data, torch.Tensor):
-            return self.ops.tensor(self.data[torch.as_tensor(rows, device=self.data.device)]).double()
+            return self.ops.tensor(
+                self.data[torch.as_tensor(rows, device=self.data.device)]
+            ).double()
         picked = self.data[self.ops.host(rows)]
         return self.ops.tensor(picked.toarray() if sp.issparse(picked) else picked).double()
 

@@ -8,6 +8,7 @@ and weights, multipliers and gradients are float64 whatever the precision of the
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -47,8 +48,8 @@ class Variables:
 
     def take(self, index: Array, starts: np.ndarray) -> Self:
         """Some of the variables: a copy for an array of indices, a view for a slice."""
-        arrays = (self.rows, self.low, self.high, self.b, self.g)
-        return type(self)(*(array[index] for array in arrays), starts, self.groups, self.epsilon)
+        rows, low, high, b, g = (a[index] for a in (self.rows, self.low, self.high, self.b, self.g))
+        return type(self)(rows, low, high, b, g, starts, self.groups, self.epsilon)
 
     def problems(self, first: int, last: int) -> Self:
         """A view of problems `first` to `last` - 1."""
@@ -157,6 +158,7 @@ class Ops(ABC):
     block_rows: int  # The size of block on which `ascend` gets the most done per second.
     whole_rows: int  # Up to this size, a problem is solved sooner as a single block.
     dear_cost: float  # Entries that cost this much are better kept than computed again.
+    chunk_bytes: int  # Rows to predict are taken this much at a time; more would gain nothing.
     tile_rows: int  # The side of a tile on which torch is quickest.
 
     @abstractmethod
@@ -215,6 +217,15 @@ class Ops(ABC):
         worst violator is paired by second-order gain (Fan, Chen and Lin, 2005), and a step stops
         at zero, where epsilon |b| has its kink. A block may be part of a wider matrix.
         """
+
+    def session(self) -> AbstractContextManager[Any]:
+        """Surrounds a fit or a prediction, and sets the caller's torch settings aside meanwhile."""
+        if not torch.is_autocast_enabled("cpu"):
+            return torch.no_grad()
+        stack = ExitStack()
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        return stack
 
     def share(self, work: Callable[["Ops", int], T], count: int, workers: int) -> list[T]:
         """[work(ops, k) for k in range(count)], with up to `workers` calls running at once."""

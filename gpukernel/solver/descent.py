@@ -145,7 +145,9 @@ class Descent:
         # Candidates are free or violating: they reach the middle of their group's gap.
         half = np.where(gaps > 0, gaps / 2, -1e300).repeat(groups)
         rising = scan.rise >= ops.spread(np.maximum(scan.top_rise, -1e300) - half, variables.starts)
-        falling = scan.fall >= ops.spread(np.maximum(scan.top_fall, -1e300) - half, variables.starts)
+        falling = scan.fall >= ops.spread(
+            np.maximum(scan.top_fall, -1e300) - half, variables.starts
+        )
         count = self.block_rows // 2 - violators * groups
         for scores in xp.where(rising | falling, nearness, -np.inf):
             ops.mark_largest(scores, variables.problem_starts, count, marks)

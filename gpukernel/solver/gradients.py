@@ -42,5 +42,7 @@ def gradient_at(
     """Kb - target at the variables `index`, computed afresh. `starts` divides them by problem."""
     g = -target[index]
     if len(index):
-        Receivers(gram, variables.rows[index], starts, twins=twins).follow(variables, variables.b, g)
+        Receivers(gram, variables.rows[index], starts, twins=twins).follow(
+            variables, variables.b, g
+        )
     return g

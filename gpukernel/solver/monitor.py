@@ -33,7 +33,9 @@ class Monitor:
             self._bar = tqdm(total=1.0, bar_format=layout, miniters=0)
         self._first_gap = max(self._first_gap, gap, 2 * tol)
         won = math.log(self._first_gap / max(gap, tol)) / math.log(self._first_gap / tol)
-        self._bar.set_postfix_str(f"gap {max(gap, 0):.1e}, {support_vectors} support vectors", False)
+        self._bar.set_postfix_str(
+            f"gap {max(gap, 0):.1e}, {support_vectors} support vectors", False
+        )
         position = self.share[0] + won * (self.share[1] - self.share[0])
         self._bar.update(max(0.0, min(position, 1.0) - self._bar.n))
 
@@ -58,7 +60,11 @@ class Ledger:
     def of(self, problem: int) -> "Ledger":
         """One problem's entries, which stay shared with this ledger."""
         part, one = Ledger(self.monitor, 0), slice(problem, problem + 1)
-        part.steps, part.stalled, part.crawled = self.steps[one], self.stalled[one], self.crawled[one]
+        part.steps, part.stalled, part.crawled = (
+            self.steps[one],
+            self.stalled[one],
+            self.crawled[one],
+        )
         return part
 
     def running(self) -> np.ndarray:

@@ -37,13 +37,15 @@ class Program:
 
 @dataclass
 class Solution:
-    """`bias` has a value per group: -gradient at its free variables. The rest are per problem."""
+    """`bias` and `top_rise` have a value per group, and the next three a value per problem."""
 
     b: np.ndarray
-    bias: np.ndarray
+    bias: np.ndarray  # The mean of -gradient over the free variables.
+    top_rise: np.ndarray  # The largest -gradient of a variable that may rise.
     gap: np.ndarray
     objective: np.ndarray
     steps: np.ndarray
+    outputs: np.ndarray | None = None  # Kb for each variable, if it was asked for.
     interrupted: bool = False  # By Ctrl-C. `b` is feasible, but `gap` and `objective` are NaN.
 
 

@@ -18,11 +18,16 @@ TIGHTEST_SINGLE = 1e-5  # Below this gap, relative to the targets, float32 only 
 SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
 
 
-def solve(gram: Gram, program: Program, *, tol: float, monitor: Monitor) -> Solution:
-    """Solve every problem to a gap within `tol` that holds in float64, or as far as allowed."""
+def solve(
+    gram: Gram, program: Program, *, tol: float, monitor: Monitor, outputs: bool = False
+) -> Solution:
+    """Solve every problem to a gap within `tol` that holds in float64, or as far as allowed.
+
+    A row whose bounds are both zero takes no part, so `outputs` gives its held-out value.
+    """
     run = _Run(gram, program, tol, monitor)
     try:
-        return run.result(run.solve())
+        return run.result(run.solve(), outputs)
     except KeyboardInterrupt:
         monitor.cancelled = True
         return run.interrupted()
@@ -35,7 +40,9 @@ class _Run:
         b = self.ops.zeros(len(program.rows))
         self.target = array(program.target)
         self.variables = Variables(
-            *(array(values) for values in (program.rows, program.low, program.high)),
+            array(program.rows),
+            array(program.low),
+            array(program.high),
             b if program.start is None else b + array(program.start),
             -self.target,
             program.starts,
@@ -138,8 +145,10 @@ class _Run:
             self.top_gap = float(gaps.max())
         self.monitor.show(self.top_gap, self.tol, int((self.variables.b != 0).sum()))
 
-    def result(self, scan: Scan) -> Solution:
+    def result(self, scan: Scan, outputs: bool) -> Solution:
         v = self.variables
+        if outputs and self.stale is not None:
+            self._recompute(self.stale)
         terms = v.b * (v.g - self.target) / 2
         if v.epsilon:
             terms += v.epsilon * abs(v.b)
@@ -147,7 +156,15 @@ class _Run:
         gaps = np.maximum(gaps_of(scan, v.groups), 0.0)
         if self.monitor.verbose:
             self._show(v, gaps, 0)
-        return Solution(self.ops.host(v.b), biases_of(scan), gaps, objective, self.ledger.steps)
+        offsets = self.gram.offsets(v.rows, v.problem_starts, v.b[None])[0]
+        values = None
+        if outputs:
+            values = self.ops.host(v.g + self.target) - offsets.repeat(self.sizes)
+        b, offsets = self.ops.host(v.b), offsets.repeat(v.groups)
+        bias = biases_of(scan) + offsets
+        return Solution(
+            b, bias, scan.top_rise + offsets, gaps, objective, self.ledger.steps, values
+        )
 
     def interrupted(self) -> Solution:
         """The multipliers so far. There is no time for all gradients, so probes give the bias."""
@@ -159,4 +176,7 @@ class _Run:
         probes = v.take(index, starts)
         probes.g = gradient_at(self.gram, v, self.target, index, probes.problem_starts, False)
         unknown, bias = np.full(len(self.sizes), np.nan), biases_of(ops.scan(probes))
-        return Solution(ops.host(v.b), bias, unknown, unknown, self.ledger.steps, interrupted=True)
+        bias += self.gram.offsets(v.rows, v.problem_starts, v.b[None])[0].repeat(v.groups)
+        return Solution(
+            ops.host(v.b), bias, bias, unknown, unknown, self.ledger.steps, interrupted=True
+        )

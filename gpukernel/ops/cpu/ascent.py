@@ -74,7 +74,9 @@ def _set_offsets(block: Block, state: State, k: int) -> None:
     line = (RISE + 2 * (k >= block.split)) * state.length + k
     b, barred = get(block.b, k), -_huge(state.lines)
     put(state.lines, line, rise_offset(b, get(block.high, k), block.epsilon, barred))
-    put(state.lines, line + state.length, rise_offset(-b, -get(block.low, k), block.epsilon, barred))
+    put(
+        state.lines, line + state.length, rise_offset(-b, -get(block.low, k), block.epsilon, barred)
+    )
 
 
 @inner

@@ -23,6 +23,7 @@ class CpuOps(Ops):
     block_rows = 768
     whole_rows = 2048
     dear_cost = 128
+    chunk_bytes = 32 * 2**20
     tile_rows = 512
 
     def __init__(self, threads: int) -> None:

@@ -15,7 +15,7 @@ from gpukernel.ops.link import Link
 class Targets(NamedTuple):
     """Segments of rows, cut into panels. Unless `kept`, each thread packs its own slot anew."""
 
-    index: np.ndarray
+    members: np.ndarray
     starts: np.ndarray
     panel_starts: np.ndarray
     kept: bool
@@ -75,7 +75,7 @@ def sweep(
             begin, end = source_starts[segment], source_starts[segment + 1]
             slot = panel if targets.kept else thread
             if not packed and (targets.kept or begin < end):
-                pack(rows, link, targets.index[first:last], panels, slot, staging)
+                pack(rows, link, targets.members[first:last], panels, slot, staging)
             for k in range(outputs * span):
                 put(totals, k, 0.0)
             for j in range(begin, end, STRIP):

@@ -70,7 +70,9 @@ def scan(
         for s in range(first, last):
             a, z = starts[s], starts[s + 1]
             rises, falls = rise[a:z], fall[a:z]
-            places[2, s], values[2, s] = _gains(b[a:z], g[a:], low[a:], high[a:], epsilon, rises, falls)
+            places[2, s], values[2, s] = _gains(
+                b[a:z], g[a:], low[a:], high[a:], epsilon, rises, falls
+            )
             values[0, s], riser = _top(rises)
             values[1, s], faller = _top(falls)
             places[0, s], places[1, s] = a + riser, a + faller
@@ -139,7 +141,9 @@ def first_equal(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None
 
 
 @entry
-def mirror(tickets: np.ndarray, thread: int, K: np.ndarray, stride: int, old: int, new: int) -> None:
+def mirror(
+    tickets: np.ndarray, thread: int, K: np.ndarray, stride: int, old: int, new: int
+) -> None:
     """One task copies `lanes` of the first `old` rows, from column `old` to `new`."""
     square = lanes(K)
     while True:

@@ -103,7 +103,9 @@ def pack(
         for at in range(0, (width + 1) * span, span):
             store(panel, at, full(panel, 0, PANEL))
     if rows.sparse:
-        _scatter(rows, link, index, panel, panels.chains[slot * panels.chain_size :], panels.buckets)
+        _scatter(
+            rows, link, index, panel, panels.chains[slot * panels.chain_size :], panels.buckets
+        )
         return
     for first in range(0, len(index), square):
         count = min(square, len(index) - first)
@@ -179,7 +181,9 @@ def entries(
 
 
 @inner
-def _hot_dots(panel: np.ndarray, sources: Sources, first: int, count: int, tile: np.ndarray) -> None:
+def _hot_dots(
+    panel: np.ndarray, sources: Sources, first: int, count: int, tile: np.ndarray
+) -> None:
     span = PANEL * lanes(tile)
     for j in range(count):
         total, bound = full(tile, 0, PANEL), 2 * (first + j)

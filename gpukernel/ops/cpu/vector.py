@@ -130,7 +130,9 @@ def load(_: Any, array: Any, index: Any, registers: Any) -> Any:
     vector = Vector(array.dtype, registers.literal_value)
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, *args[:2], vector.floats), align=1)
+        return builder.load(
+            _address(context, builder, array, args[0], args[1], vector.floats), align=1
+        )
 
     return vector(array, types.intp, registers), build
 
@@ -153,7 +155,9 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector from array[index] on."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, array, *args[:2], vector.floats), align=1)
+        builder.store(
+            args[2], _address(context, builder, array, args[0], args[1], vector.floats), align=1
+        )
 
     return types.void(array, types.intp, vector), build
 
@@ -164,7 +168,7 @@ def accumulate(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
         wide = ir.VectorType(context.get_value_type(array.dtype), vector.count)
-        address = _address(context, builder, array, *args[:2], wide)
+        address = _address(context, builder, array, args[0], args[1], wide)
         total = builder.fadd(builder.load(address, align=1), builder.fpext(args[2], wide))
         builder.store(total, address, align=1)
 
@@ -296,11 +300,12 @@ def transpose(_: Any, source: Any, at: Any, stride: Any, target: Any, to: Any, s
     size, half = vector.count, vector.count // 2
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
-        def row(kind: Any, array: Any, first: Any, stride: Any, k: int) -> Any:
+        def row(kind: Any, place: Any, k: int) -> Any:
+            array, first, stride = place
             index = builder.add(first, builder.mul(stride, stride.type(k)))
             return _address(context, builder, kind, array, index, vector.floats)
 
-        rows = [builder.load(row(source, *args[:3], k), align=1) for k in range(size)]
+        rows = [builder.load(row(source, args[:3], k), align=1) for k in range(size)]
         # A perfect shuffle rotates the bits of an element's index by one place.
         low = [lane // 2 + lane % 2 * size for lane in range(size)]
         high = [lane + half for lane in low]
@@ -308,7 +313,7 @@ def transpose(_: Any, source: Any, at: Any, stride: Any, target: Any, to: Any, s
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [_shuffle(builder, x, y, order) for x, y in pairs for order in (low, high)]
         for k, values in enumerate(rows):
-            builder.store(values, row(target, *args[3:], k), align=1)
+            builder.store(values, row(target, args[3:], k), align=1)
 
     index = types.intp
     return types.void(source, index, index, target, index, index), build

@@ -1,0 +1,1 @@
+"""Validation and scikit-learn's conventions. Each formulation only states its program."""

@@ -1,0 +1,324 @@
+"""What every estimator shares: its parameters' ranges, the course of a fit, and prediction."""
+
+import warnings
+from abc import ABCMeta, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils import Tags, _safe_indexing
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpukernel import ops, storage
+from gpukernel.estimators import inputs
+from gpukernel.gram import Gram, gram_of
+from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
+from gpukernel.model import Model
+from gpukernel.solver import Monitor, Program, Solution, solve
+
+POSITIVE = Interval(Real, 0, None, closed="neither")
+NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
+SHARE = Interval(Real, 0, 1, closed="right")
+C_RANGE = Interval(Real, 0, None, closed="right")
+HARD_MARGIN = 1e12  # Stands in for C = inf, so that data which cannot be separated still ends.
+
+
+@dataclass
+class Fit:
+    """One fit in progress. It solves programs, and keeps count of how they ended."""
+
+    gram: Gram
+    monitor: Monitor
+    gaps: list[float] = field(default_factory=list)
+    converged: bool = True
+    interrupted: bool = False
+
+    def solve(self, program: Program, tol: float, *, outputs: bool = False) -> Solution:
+        solution = solve(self.gram, program, tol=tol, monitor=self.monitor, outputs=outputs)
+        self.interrupted |= solution.interrupted
+        return solution
+
+    def record(self, solution: Solution, tol: float) -> None:
+        self.gaps.append(solution.gap.max())
+        self.converged &= bool(self.gaps[-1] <= tol)
+
+
+class _Cache(dict[Any, Model]):
+    """Models ready to predict, by device. They are rebuilt rather than pickled or copied."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+class KernelMachine(BaseEstimator, metaclass=ABCMeta):
+    """A model f(x) = sum of dual_coef_[j] k(x, support vector j) + intercept_.
+
+    Its whole state is its parameters and its public fitted attributes.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "kernel": [StrOptions({"linear", "poly", "rbf", "sigmoid", "precomputed"}), callable],
+        "degree": [Interval(Integral, 0, None, closed="left")],
+        "gamma": [StrOptions({"scale", "auto"}), NOT_NEGATIVE],
+        "coef0": [Interval(Real, None, None, closed="neither")],
+        "tol": [POSITIVE],
+        "shrinking": ["boolean"],
+        "cache_size": [POSITIVE, None],
+        "verbose": ["verbose"],
+        "max_iter": [Interval(Integral, -1, None, closed="left")],
+        "max_time": [Interval(Real, 0, None, closed="both"), None],
+        "device": [str, torch.device, None],
+        "n_jobs": [Integral, None],
+        "warm_start": ["boolean"],
+    }
+    _balanced: ClassVar[bool] = True  # Whether each problem's multipliers sum to zero.
+
+    kernel: Any
+    degree: int
+    gamma: float | str
+    coef0: float
+    tol: float
+    cache_size: float | None
+    verbose: bool
+    max_iter: int
+    max_time: float | None
+    device: str | torch.device | None
+    n_jobs: int | None
+    warm_start: bool
+
+    support_: np.ndarray
+    dual_coef_: Any
+    intercept_: np.ndarray
+    n_support_: np.ndarray
+    n_iter_: Any
+
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's `locals()` as the parameters."""
+        self.__dict__.update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
+
+    @abstractmethod
+    def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> Any:
+        """Check y, before any work on X."""
+
+    @abstractmethod
+    def _fit(self, fit: Fit, targets: Any, weights: np.ndarray, previous: Any) -> None:
+        """Solve, and set support_, dual_coef_, intercept_, n_support_, n_iter_ and the objective.
+
+        `previous` is a copy of the estimator as it was, for a warm start, or None.
+        """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model, to a KKT gap within `tol` that holds in float64.
+
+        A fit that fails leaves the estimator as it was. One that Ctrl-C ends keeps the model so
+        far, with `fit_status_ == 1`, and raises `KeyboardInterrupt`.
+
+        Parameters
+        ----------
+        X : array, tensor, sparse matrix or data frame of shape (n_samples, n_features)
+            For `kernel="precomputed"`, the Gram matrix. For a callable, whatever it takes.
+        y : array or tensor of shape (n_samples,)
+        sample_weight : array or tensor of shape (n_samples,), optional
+            A weight of k acts as k copies of the row, and 0 removes it.
+        """
+        self._validate_params()
+        # The work is done on a twin, so that an error leaves nothing half changed.
+        twin = object.__new__(type(self))
+        twin.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
+        limits = {"max_time": self.max_time, "max_iter": self.max_iter}
+        with Monitor(**limits, verbose=bool(self.verbose)) as monitor:  # type: ignore[arg-type]
+            previous = self if self.warm_start and hasattr(self, "support_") else None
+            fit = twin._run(X, y, sample_weight, monitor, previous)
+            expired = monitor.expired
+        self.__dict__ = twin.__dict__
+        if fit.interrupted:
+            raise KeyboardInterrupt
+        if not fit.converged:
+            warnings.warn(self._why_stopped(expired), ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _run(self, X: Any, y: Any, sample_weight: Any, monitor: Monitor, previous: Any) -> Fit:
+        data = self._checked(X, reset=True)
+        rows = inputs.row_count(data)
+        if self._precomputed and data.shape[1] != rows:
+            raise ValueError(
+                f"A precomputed kernel must be a square matrix, but X is {rows} x {data.shape[1]}."
+            )
+        weights = inputs.checked_weights(sample_weight, rows)
+        targets = self._targets(y, weights, rows)
+        self.gamma_ = self._gamma(data, weights)
+        self.shape_fit_ = tuple(getattr(data, "shape", (rows,)))
+        device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * rows / 4)
+        self.device_, self._models = str(device.device), _Cache()
+        with device.session():
+            fit = Fit(self._gram(data, device), monitor)
+            self._fit(fit, targets, np.ones(rows) if weights is None else weights, previous)
+        self.kkt_gap_, self.fit_status_ = float(np.max(fit.gaps)), int(not fit.converged)
+        self._keep_support_vectors(data)
+        return fit
+
+    def _why_stopped(self, expired: bool) -> str:
+        if expired:
+            cause, remedy = f"at max_time={self.max_time}", "Raise max_time"
+        elif 0 <= self.max_iter <= np.max(self.n_iter_):
+            cause, remedy = f"at max_iter={self.max_iter}", "Raise max_iter"
+        else:
+            cause = "because float64 cannot resolve more, or the kernel is not symmetric,"
+            remedy = "Raise tol, lower C"
+        return (
+            f"Solver terminated early {cause} with a KKT gap of {self.kkt_gap_:.3g}, where tol is "
+            f"{self.tol:g}. {remedy}, or scale the features."
+        )
+
+    @property
+    def _precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+
+    @property
+    def _opaque(self) -> bool:
+        """Whether the kernel is a plain function, whose input is its own business."""
+        return callable(self.kernel) and not isinstance(self.kernel, Kernel)
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
+        if self._opaque:
+            return inputs.checked_items(self, X, reset=reset)
+        X = inputs.checked_matrix(self, X, reset=reset)
+        if self._precomputed and sp.issparse(X):
+            raise TypeError("Sparse precomputed kernels are not supported. Pass a dense matrix.")
+        return X
+
+    def _gamma(self, X: Any, weights: np.ndarray | None) -> float:
+        if not isinstance(self.gamma, str):
+            return float(self.gamma)
+        if not isinstance(self.kernel, str) or self.kernel in ("linear", "precomputed"):
+            return 0.0
+        spread = inputs.variance(X, weights) if self.gamma == "scale" else 1.0
+        if not np.isfinite(spread):
+            raise ValueError("The variance of X overflows float64. Scale the features.")
+        return 1 / (X.shape[1] * spread) if spread > 1e-300 else 1.0
+
+    def _kernel(self) -> Any:
+        """The `kernel` parameter, with a built-in name turned into its `Kernel`."""
+        match self.kernel:
+            case "linear":
+                return Linear()
+            case "poly":
+                return Polynomial(self.degree, self.gamma_, self.coef0)
+            case "rbf":
+                return RBF(self.gamma_)
+            case "sigmoid":
+                return Sigmoid(self.gamma_, self.coef0)
+        return self.kernel
+
+    def _gram(self, X: Any, device: ops.Ops) -> Gram:
+        budget = device.default_budget() if self.cache_size is None else self.cache_size * 2**20
+        options = {"budget_bytes": int(budget), "tol": self.tol, "balanced": self._balanced}
+        return gram_of(self._kernel(), X, device, **options)  # type: ignore[arg-type]
+
+    def _keep_support_vectors(self, X: Any) -> None:
+        """Copy them, so that the model holds no view of the caller's data."""
+        support = self.support_ = self.support_.astype(np.int32)
+        self.n_support_ = self.n_support_.astype(np.int32)
+        if self._precomputed:
+            self.support_vectors_: Any = np.empty((0, 0))
+        elif self._opaque:
+            self.takes_tensors_ = isinstance(X, torch.Tensor)
+            picked = X[support] if self.takes_tensors_ else _safe_indexing(X, support)
+            self.support_vectors_ = inputs.on_host(picked)
+        else:
+            self.support_vectors_ = inputs.on_host(X[support]).astype(np.float64, copy=False)
+            if sp.issparse(X):
+                arrays = get_config().get("sparse_interface") == "sparray"
+                kind = sp.csr_array if arrays else sp.csr_matrix
+                self.support_vectors_ = kind(self.support_vectors_)
+                self.dual_coef_ = kind(self.dual_coef_)
+
+    @property
+    def _coefficients(self) -> np.ndarray:
+        return self.dual_coef_.toarray() if sp.issparse(self.dual_coef_) else self.dual_coef_
+
+    @property
+    def _segments(self) -> np.ndarray:
+        """The starts of the runs of support vectors that are summed apart."""
+        return ops.one_segment(len(self.support_))
+
+    @property
+    def _accuracy(self) -> float:
+        """How close decision values are to an evaluation in float64."""
+        return self.tol / 10
+
+    def _require_fit(self) -> None:
+        if not hasattr(self, "support_"):
+            name = type(self).__name__
+            raise NotFittedError(f"This {name} instance is not fitted yet. Call fit first.")
+
+    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """finish(sums) for the rows of X, where `Model` says what the sums are."""
+        self._require_fit()
+        data = self._checked(X, reset=False)
+        rows, count = inputs.row_count(data), len(self.support_)
+        if not count:
+            return finish(np.zeros((len(self._coefficients), len(self._segments) - 1, rows)))
+        device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * count, strict=False)
+        key = str(device.device), device.threads, self.cache_size
+        models = self.__dict__.setdefault("_models", _Cache())
+        with device.session():
+            if key not in models:
+                models[key] = self._model(device)
+            if self._opaque and self.takes_tensors_:
+                data = device.tensor(data)
+            return models[key].map(data, finish)
+
+    def _model(self, device: ops.Ops) -> Model:
+        vectors, columns = self.support_vectors_, np.arange(len(self.support_))
+        if self._precomputed:
+            columns = self.support_.astype(np.int64)
+        elif self._opaque and self.takes_tensors_:
+            vectors = device.tensor(np.array(vectors))
+        elif not self._opaque:
+            vectors = inputs.canonical(vectors) if sp.issparse(vectors) else np.asarray(vectors)
+        weights = np.array(self._coefficients, np.float64, order="C")
+        sizes = {weights.shape[1], self._segments[-1], len(columns)}
+        if len(sizes | ({inputs.row_count(vectors)} if not self._precomputed else set())) > 1:
+            name = type(self).__name__
+            raise ValueError(f"The internal representation of {name} was altered.")
+        return Model(self._gram(vectors, device), columns, self._segments, weights, self._accuracy)
+
+    def _weight_vectors(self) -> Any:
+        """The coefficients of the support vectors in each decision value, as a matrix."""
+        return self._coefficients
+
+    @property
+    def coef_(self) -> Any:
+        """The weight of each feature in each decision value. Only the linear kernel has them."""
+        if not (isinstance(self.kernel, Linear) or self.kernel == "linear"):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        self._require_fit()
+        weights, vectors = self._weight_vectors(), self.support_vectors_
+        if sp.issparse(vectors):
+            coef = type(vectors)(type(vectors)(weights) @ vectors)
+            coef.data.flags.writeable = False
+            return coef
+        # Weights that sum to zero ignore a shift, and far-off data keeps its digits after one.
+        coef = weights @ (vectors - vectors[0] if self._balanced and len(vectors) else vectors)
+        coef.flags.writeable = False
+        return coef
+
+    def save(self, path: str | Path) -> None:
+        """Write the model to one safetensors file, atomically. `gpukernel.load` reads it."""
+        self._require_fit()
+        storage.save(self, path)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._precomputed
+        tags.input_tags.sparse = not self._precomputed
+        return tags

@@ -1,0 +1,179 @@
+"""Checks what users pass, and brings it to the few forms that the lower layers take."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from gpukernel.ops import Matrix
+
+NARROW = 512  # Sparse rows up to this wide are summed as dense ones, to give the same bits.
+CHUNK_VALUES = 2**17
+
+
+def on_host(values: Any) -> Any:
+    """A tensor as a NumPy array or SciPy matrix that may share its memory; all else unchanged."""
+    if not isinstance(values, torch.Tensor):
+        return values
+    values = values.detach().cpu()
+    if values.is_floating_point() and values.dtype != torch.float64:
+        values = values.float()
+    if values.layout == torch.strided:
+        return values.numpy(force=True)
+    entries = values.to_sparse_coo().coalesce()
+    if entries.dense_dim():
+        entries = entries.to_dense().to_sparse_coo()
+    return sp.coo_array((entries.values().numpy(), entries.indices().numpy()), entries.shape)
+
+
+def like_input(values: np.ndarray, X: Any) -> Any:
+    """Results as a tensor on X's device if X is a tensor. Labels that are text stay NumPy."""
+    if not isinstance(X, torch.Tensor) or values.dtype.kind not in "biuf":
+        return values
+    return torch.as_tensor(values, device=X.device)
+
+
+def row_count(X: Any) -> int:
+    return X.shape[0] if getattr(X, "shape", ()) else len(X)
+
+
+def checked_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
+    """Finite float32 or float64 rows. Data that is already so is not copied, and never changed."""
+    if isinstance(X, torch.Tensor) and X.device.type != "cpu" and X.layout == torch.strided:
+        return _checked_tensor(estimator, X.detach(), reset)
+    X = on_host(X)
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+        if isinstance(X, np.matrix | np.ma.MaskedArray):
+            X = check_array(np.ma.filled(X.astype(float), np.nan), estimator=estimator)
+        matrix = np.ascontiguousarray(X, np.float32 if np.can_cast(X.dtype, "f4") else np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not math.isfinite(matrix.sum()):
+                assert_all_finite(matrix, input_name="X")
+    else:
+        floats = [np.float64, np.float32]
+        options = {"accept_sparse": "csr", "order": "C", "input_name": "X"}
+        matrix = check_array(X, dtype=floats, estimator=estimator, **options)
+    if sp.issparse(matrix):
+        matrix = canonical(matrix)
+    validate_data(
+        estimator, X if hasattr(X, "columns") else matrix, reset=reset, skip_check_array=True
+    )
+    return matrix
+
+
+def canonical(X: Any) -> Any:
+    if X.shape[1] >= 2**31:
+        raise ValueError(f"X has {X.shape[1]} columns, and the limit is 2^31 - 1.")
+    X = sp.csr_array((X.data, X.indices, X.indptr), shape=X.shape)
+    X.check_format()  # Compiled code trusts the indices.
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _checked_tensor(estimator: Any, X: torch.Tensor, reset: bool) -> torch.Tensor:
+    if X.ndim != 2 or not X.numel() or X.is_complex():
+        raise ValueError(
+            f"X must be real, with at least one row and one column. Got a {X.dtype} tensor of "
+            f"shape {tuple(X.shape)}."
+        )
+    narrow = X.dtype == torch.float32 or X.element_size() < 4
+    X = X.to(torch.float32 if narrow else torch.float64).contiguous()
+    if not all(math.isfinite(end) for end in torch.stack(torch.aminmax(X)).tolist()):
+        raise ValueError("Input X contains NaN or infinity.")
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
+    return X
+
+
+def checked_target(estimator: Any, y: Any, rows: int) -> np.ndarray:
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+    y = on_host(y)
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biufU"):
+        y = column_or_1d(y, warn=True)
+    if len(y) != rows:
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: X has {rows} and y has {len(y)}."
+        )
+    if y.dtype.kind == "O" or (y.dtype.kind == "f" and not np.isfinite(y).all()):
+        assert_all_finite(y, input_name="y")
+    return y
+
+
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    """Weights of zero or more. As in LIBSVM, a negative weight removes its row."""
+    if sample_weight is None:
+        return None
+    weights = np.asarray(on_host(sample_weight), np.float64)
+    weights = np.full(rows, weights) if weights.ndim == 0 else weights
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but X has {rows} rows and needs one each."
+        )
+    assert_all_finite(weights, input_name="sample_weight")
+    if not (weights > 0).any():
+        raise ValueError("Invalid input - all samples have zero or negative weights.")
+    return np.maximum(weights, 0)
+
+
+def variance(X: Matrix, weights: np.ndarray | None) -> float:
+    """The variance of all of X's values in float64, as if weights were repeated rows."""
+    rows, columns = X.shape
+    weights = np.ones(rows) if weights is None else weights
+    total = weights.sum() * columns
+    if sp.issparse(X) and columns > NARROW:
+        each, values = weights.repeat(np.diff(X.indptr)), X.data.astype(np.float64)
+        mean = (each * values).sum() / total
+        return float((each * (values - mean) ** 2).sum() + (total - each.sum()) * mean**2) / total
+    step = max(1, CHUNK_VALUES // columns) * (256 if isinstance(X, torch.Tensor) else 1)
+    means, squares = np.empty(rows), np.empty(rows)
+    for first in range(0, rows, step):
+        part = slice(first, first + step)
+        means[part], squares[part] = _row_moments(X[part])
+    mean = (weights * means).sum() / weights.sum()
+    return float((weights * (squares + columns * (means - mean) ** 2)).sum() / total)
+
+
+def _row_moments(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean, and its sum of squares about that."""
+    if isinstance(X, torch.Tensor):
+        spread, means = torch.var_mean(X.double(), dim=1, correction=0)
+        return means.cpu().numpy(), spread.cpu().numpy() * X.shape[1]
+    values = (X.toarray() if sp.issparse(X) else X).astype(np.float64)
+    means = np.einsum("ij->i", values) / X.shape[1]
+    values -= means[:, None]
+    return means, np.einsum("ij,ij->i", values, values)
+
+
+def checked_items(estimator: Any, X: Any, *, reset: bool) -> Any:
+    """The input of a user's own kernel function, in its own container."""
+    if not hasattr(X, "shape") and not hasattr(X, "__len__"):
+        raise TypeError(f"X must be a collection of rows, but it is a {type(X).__name__}.")
+    if not row_count(X):
+        raise ValueError("X has no rows.")
+    if isinstance(X, torch.Tensor):
+        X = X.detach() if X.layout == torch.strided else on_host(X)
+    if len(getattr(X, "shape", ())) == 2:
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    return X.tocsr() if sp.issparse(X) else X
+
+
+def encoded_labels(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's index among them."""
+    if y.dtype.kind in "biuf":
+        least, most = y.min(), y.max()
+        if float(least) > -(2**24) and float(most) < min(float(least) + 2**16, 2**24):
+            whole = y.astype(np.int64)
+            if y.dtype.kind != "f" or (whole == y).all():  # Counting is quicker than sorting.
+                whole -= int(least)
+                used = np.bincount(whole) > 0
+                return (used.nonzero()[0] + int(least)).astype(y.dtype), (used.cumsum() - 1)[whole]
+    check_classification_targets(y)
+    return np.unique(y, return_inverse=True)

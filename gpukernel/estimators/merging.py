@@ -1,0 +1,47 @@
+"""Rows with the same features and target become one variable, with the sum of their bounds."""
+
+import numpy as np
+
+from gpukernel.gram import Gram
+
+
+class Merged:
+    """`rows` stand for all those with a positive bound, and `bounds[rows]` are their sums."""
+
+    def __init__(self, gram: Gram, labels: np.ndarray, bounds: np.ndarray) -> None:
+        ops = gram.ops
+        self.firsts = ops.host(gram.first_twins(ops.array(labels.astype(np.float64))))
+        self.own_bounds = bounds
+        self.bounds = self.total(bounds)
+        self.rows = (self.bounds > 0).nonzero()[0]
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Each set's sum, at the row that stands for it."""
+        return np.bincount(self.firsts, values, len(self.firsts))
+
+    def split(self, rows: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Share b, of shape (outputs, len(rows)), among the rows that were merged.
+
+        They are filled to their bounds in turn, which leaves as few support vectors as can be.
+        Returns those in increasing order, and their multipliers.
+        """
+        if len(self.rows) == len(self.firsts):
+            return rows, b
+        place = np.full(len(self.firsts), -1)
+        place[rows] = np.arange(len(rows))
+        place = place[self.firsts]
+        members = ((place >= 0) & (self.own_bounds > 0)).nonzero()[0]
+        place, bounds, b = place[members], self.own_bounds[members], b[:, place[members]]
+
+        order = np.argsort(place, kind="stable")
+        # Shares of each set's bound keep the running sum exact enough, whatever the weights.
+        whole = self.bounds[self.firsts[members]]
+        passed = np.cumsum((bounds / whole)[order]) - (bounds / whole)[order]
+        before = np.empty(len(members))
+        before[order] = passed - passed[np.searchsorted(place[order], place[order])]
+        left = np.abs(b) - before * whole
+        own = np.where(left >= bounds * (1 - 1e-9), bounds, left)
+        own[(left < 1e-9 * bounds) & (before > 0)] = 0
+        own = np.where(bounds == whole, b, np.copysign(own, b))
+        used = own.any(axis=0)
+        return members[used], own[:, used] + 0.0

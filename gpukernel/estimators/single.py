@@ -1,0 +1,250 @@
+"""The estimators that solve one problem and have one output: regression and one-class."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import OutlierMixin, RegressorMixin
+from sklearn.metrics import r2_score
+
+from gpukernel.estimators import inputs
+from gpukernel.estimators.base import C_RANGE, HARD_MARGIN, NOT_NEGATIVE, SHARE, Fit, KernelMachine
+from gpukernel.estimators.merging import Merged
+from gpukernel.ops import one_segment
+from gpukernel.solver import Program, Solution, feasible
+
+
+class SingleMachine(KernelMachine):
+    @property
+    def _bound(self) -> float:
+        """The bound on the multiplier of a row of weight 1."""
+        return 1.0
+
+    @abstractmethod
+    def _program(
+        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
+    ) -> Program:
+        """The problem on these rows. Each group has one variable for each of them."""
+
+    def _tolerance(self, program: Program) -> float:
+        return self.tol
+
+    def _intercept(self, solution: Solution, tol: float) -> np.ndarray:
+        return solution.bias.mean(keepdims=True)
+
+    def _fit(self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any) -> None:
+        merged, guess = Merged(fit.gram, targets, self._bound * weights), None
+        rows = merged.rows
+        if previous is not None and (previous.support_ < len(weights)).all():
+            guess = np.zeros(len(weights))
+            guess[previous.support_] = previous._coefficients[0]
+            guess = (
+                merged.total(guess)[rows]
+                * self._bound
+                / getattr(previous, "_fitted_bound", self._bound)
+            )
+        program = self._program(rows, targets[rows], merged.bounds[rows], guess)
+        tol = self._tolerance(program)
+        solution = fit.solve(program, tol)
+        fit.record(solution, tol)
+        b = solution.b.reshape(program.groups, -1).sum(axis=0)
+        self.support_, self.dual_coef_ = merged.split(rows[b != 0], b[b != 0][None])
+        self.intercept_ = self._intercept(solution, tol)
+        self.n_support_, self.n_iter_ = np.array([len(self.support_)]), int(solution.steps[0])
+        self.dual_objective_, self._fitted_bound = float(solution.objective[0]), self._bound
+
+    def _values(self, X: Any) -> np.ndarray:
+        return self._evaluate(X, lambda sums: sums[0, 0] + self.intercept_[0])
+
+
+class Regressor(RegressorMixin, SingleMachine):
+    C: float
+
+    @property
+    def _bound(self) -> float:
+        return HARD_MARGIN if np.inf == self.C else self.C
+
+    def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
+        y = inputs.checked_target(self, y, rows).astype(np.float64)
+        return inputs.checked_target(self, y, rows)  # Text such as "nan" is a number only now.
+
+    def predict(self, X: Any) -> Any:
+        """The predicted target of each row: a tensor if X is one, else a NumPy array."""
+        return inputs.like_input(self._values(X), X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R^2, of the predictions."""
+        return r2_score(
+            inputs.on_host(y), self._values(X), sample_weight=inputs.on_host(sample_weight)
+        )
+
+
+class SVR(Regressor):
+    """Epsilon-support vector regression, a drop-in for `sklearn.svm.SVR`.
+
+    Errors within `epsilon` cost nothing, and larger ones cost `C` per unit. See `SVC` for the
+    other parameters and the fitted attributes.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **KernelMachine._parameter_constraints,
+        "C": [C_RANGE],
+        "epsilon": [NOT_NEGATIVE],
+    }
+    epsilon: float
+
+    def __init__(
+        self,
+        *,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        shrinking: bool = True,
+        cache_size: float | None = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        max_time: float | None = None,
+        device: str | torch.device | None = None,
+        n_jobs: int | None = None,
+        warm_start: bool = False,
+    ) -> None:
+        self._keep(locals())
+
+    def _program(
+        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
+    ) -> Program:
+        program = Program(rows, y, -bounds, bounds, one_segment(len(rows)), epsilon=self.epsilon)
+        if guess is not None:
+            program.start = feasible(program, np.zeros(1), guess)
+        return program
+
+
+class NuSVR(Regressor):
+    """Nu-support vector regression, a drop-in for `sklearn.svm.NuSVR`.
+
+    The tube's width is learned, so that at most a share `nu` of the rows lies outside it. See
+    `SVC` for the other parameters and the fitted attributes.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **KernelMachine._parameter_constraints,
+        "C": [C_RANGE],
+        "nu": [SHARE],
+    }
+    nu: float
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        tol: float = 1e-3,
+        cache_size: float | None = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        max_time: float | None = None,
+        device: str | torch.device | None = None,
+        n_jobs: int | None = None,
+        warm_start: bool = False,
+    ) -> None:
+        self._keep(locals())
+
+    def _program(
+        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
+    ) -> Program:
+        zeros, starts = np.zeros(len(rows)), np.arange(3) * len(rows)
+        low, high = np.concatenate([zeros, -bounds]), np.concatenate([bounds, zeros])
+        program = Program(np.tile(rows, 2), np.tile(y, 2), low, high, starts, 2, twins=True)
+        totals = np.array([0.5, -0.5]) * self.nu * bounds.sum()
+        program.start = feasible(program, totals, None if guess is None else np.tile(guess, 2))
+        return program
+
+
+class OneClassSVM(OutlierMixin, SingleMachine):
+    """Novelty detection, a drop-in for `sklearn.svm.OneClassSVM`.
+
+    At most a share `nu` of the training rows falls outside the learned region. See `SVC` for the
+    other parameters and the fitted attributes.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **KernelMachine._parameter_constraints,
+        "nu": [SHARE],
+    }
+    _balanced = False
+    nu: float
+
+    def __init__(
+        self,
+        *,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        nu: float = 0.5,
+        shrinking: bool = True,
+        cache_size: float | None = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        max_time: float | None = None,
+        device: str | torch.device | None = None,
+        n_jobs: int | None = None,
+        warm_start: bool = False,
+    ) -> None:
+        self._keep(locals())
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn the region in which the rows of X lie. `y` is ignored."""
+        return super().fit(X, y, sample_weight)
+
+    def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
+        return np.zeros(rows)
+
+    def _program(
+        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
+    ) -> Program:
+        program = Program(rows, y, np.zeros(len(rows)), bounds, one_segment(len(rows)))
+        program.start = feasible(program, np.array([self.nu * bounds.sum()]), guess)
+        return program
+
+    def _tolerance(self, program: Program) -> float:
+        """Gradients scale with the multipliers' sum. If that is tiny, any point is within tol."""
+        return self.tol * min(1.0, self.nu * program.high.sum())
+
+    def _intercept(self, solution: Solution, tol: float) -> np.ndarray:
+        """Rows on the boundary scatter within the gap. Put them inside, so that nu is a bound."""
+        if not solution.gap[0] <= tol:
+            return solution.bias
+        return np.maximum(solution.bias, solution.top_rise + tol / 10)
+
+    @property
+    def _accuracy(self) -> float:
+        return super()._accuracy * min(1.0, self._coefficients.sum())
+
+    @property
+    def offset_(self) -> np.ndarray:
+        """decision_function = score_samples - offset_."""
+        return -self.intercept_
+
+    def decision_function(self, X: Any) -> Any:
+        """Positive inside the region, and negative outside it."""
+        return inputs.like_input(self._values(X), X)
+
+    def score_samples(self, X: Any) -> Any:
+        """The decision values without the intercept."""
+        return inputs.like_input(self._values(X) + self.offset_, X)
+
+    def predict(self, X: Any) -> Any:
+        """1 for a row inside the region, and -1 for one outside it."""
+        return inputs.like_input(np.where(self._values(X) > 0, 1, -1), X)

@@ -1,0 +1,270 @@
+"""What the two classifiers share: labels, one model per pair of classes, votes, probabilities."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+
+from gpukernel.estimators import inputs, probability
+from gpukernel.estimators.base import Fit, KernelMachine
+from gpukernel.estimators.merging import Merged
+from gpukernel.estimators.pairs import PairBatch, class_pairs, pair_batches, pair_values, tally
+from gpukernel.ops import starts_of
+from gpukernel.solver import Solution
+
+MOST_CLASSES = 2000  # Two million pairs. A target with more values is not a set of classes.
+
+
+class PairSolution(NamedTuple):
+    """A solution whose multipliers, divided by `margins`, solve a C-SVC with bounds so divided."""
+
+    solution: Solution
+    biases: np.ndarray
+    margins: np.ndarray
+
+
+class VotingMachine(ClassifierMixin, KernelMachine):
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **KernelMachine._parameter_constraints,
+        "probability": ["boolean"],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+        "decision_function_shape": [StrOptions({"ovr", "ovo"})],
+        "break_ties": ["boolean"],
+        "random_state": ["random_state"],
+    }
+    probability: bool
+    class_weight: Any
+    decision_function_shape: str
+    break_ties: bool
+    random_state: Any
+
+    @property
+    def _bound(self) -> float:
+        """The bound on the multiplier of a row of weight 1."""
+        return 1.0
+
+    def _check_classes(self, totals: np.ndarray) -> None:
+        """Refuse classes with these total weights, if the formulation cannot have them."""
+
+    @abstractmethod
+    def _solve(self, fit: Fit, batch: PairBatch, guess: np.ndarray | None) -> PairSolution: ...
+
+    def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
+        self.classes_, codes = inputs.encoded_labels(inputs.checked_target(self, y, rows))
+        classes = len(self.classes_)
+        if classes < 2:
+            raise ValueError("The number of classes has to be greater than one; got 1 class.")
+        if classes > MOST_CLASSES:
+            raise ValueError(
+                f"y has {classes} classes, and the limit is {MOST_CLASSES}. "
+                "If it is a quantity, use SVR."
+            )
+        totals = np.bincount(codes, weights, classes)
+        self.class_weight_ = self._class_weights(totals)
+        totals = totals * self.class_weight_
+        if np.count_nonzero(totals) < 2:
+            raise ValueError(
+                "Invalid input - all samples with positive weights belong to the same class."
+            )
+        self._check_classes(totals[totals > 0])
+        return codes
+
+    def _class_weights(self, totals: np.ndarray) -> np.ndarray:
+        if self.class_weight is None:
+            return np.ones(len(totals))
+        if isinstance(self.class_weight, str):
+            share = totals.sum() / np.count_nonzero(totals)
+            return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
+        weights = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative: {self.class_weight}.")
+        return weights
+
+    def _fit(self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any) -> None:
+        classes, counts = len(self.classes_), weights * self.class_weight_[targets]
+        merged = Merged(fit.gram, targets, self._bound * counts)
+        earlier = self._earlier_coefficients(previous, merged)
+        # A class without weight loses to every other, by a constant value.
+        first, second = class_pairs(classes)
+        present = np.bincount(targets[merged.rows], minlength=classes) > 0
+        intercepts = 1.0 * present[first] - present[second]
+        margins, sigmoids = np.ones(len(first)), np.zeros((2, len(first)))
+        self.n_iter_, self.dual_objective_ = np.zeros(len(first), np.int64), 0.0
+        entries, done, pairs = [], 0, present.sum() * (present.sum() - 1) // 2
+
+        for batch in pair_batches(merged, targets, classes, fit.gram.budget_bytes):
+            fit.monitor.share, done = (
+                (done / pairs, (done + len(batch.pairs)) / pairs),
+                done + len(batch.pairs),
+            )
+            rows, lines, signs = batch.program.rows, batch.variable_lines, batch.spread(batch.signs)
+            guess = None if earlier is None else earlier[lines, rows] * signs
+            solved = self._solve(fit, batch, guess)
+            solution, used = solved.solution, solved.solution.b.nonzero()[0]
+            entries.append((lines[used], rows[used], solution.b[used] * signs[used]))
+            intercepts[batch.pairs] = batch.signs * solved.biases / solved.margins
+            margins[batch.pairs], self.n_iter_[batch.pairs] = solved.margins, solution.steps
+            self.dual_objective_ += float((solution.objective / solved.margins**2).sum())
+            if self.probability:
+                A, B = self._calibrate(fit, batch, solved, merged.total(weights))
+                sigmoids[:, batch.pairs] = A, batch.signs * B
+
+        lines, rows, b = (np.concatenate(column) for column in zip(*entries, strict=True))
+        self._lay_out(
+            merged, targets, sp.coo_array((b, (lines, rows)), (classes - 1, len(targets)))
+        )
+        if (margins != 1).any():
+            self.dual_coef_ /= margins[self._pair_of_coefficient()]
+        self.dual_coef_ *= self._sign
+        self.intercept_, self._fitted_bound = self._sign * intercepts, self._bound
+        self.probA_, self.probB_ = sigmoids if self.probability else np.empty((2, 0))
+
+    def _lay_out(self, merged: Merged, codes: np.ndarray, entries: Any) -> None:
+        """Set the support vectors, sorted by class, and their coefficients."""
+        used = np.zeros(len(codes), bool)
+        used[entries.col] = True
+        rows = used.nonzero()[0]
+        b = np.zeros((entries.shape[0], len(rows)))
+        b[entries.row, rows.searchsorted(entries.col)] = entries.data
+        rows, b = merged.split(rows, b)
+        order = np.argsort(codes[rows], kind="stable")
+        self.support_, self.dual_coef_ = rows[order], b.take(order, axis=1)
+        self.n_support_ = np.bincount(codes[rows], minlength=len(self.classes_))
+
+    @property
+    def _sign(self) -> float:
+        """With two classes, scikit-learn turns the value round to be positive for the second."""
+        return -1.0 if len(self.classes_) == 2 else 1.0
+
+    def _pair_of_coefficient(self) -> np.ndarray:
+        classes = len(self.classes_)
+        first, second = class_pairs(classes)
+        pairs = np.empty((classes - 1, classes), np.int64)
+        pairs[second - 1, first] = pairs[first, second] = np.arange(len(first))
+        return pairs.repeat(self.n_support_, axis=1)
+
+    def _earlier_coefficients(self, previous: Any, merged: Merged) -> Any:
+        """The last fit's multipliers by (line, merged row), scaled to the present bounds."""
+        rows = len(merged.firsts)
+        if previous is None or not np.array_equal(previous.classes_, self.classes_):
+            return None
+        if not len(previous.support_) or previous.support_.max() >= rows:
+            return None
+        old = sp.coo_array(previous._coefficients)
+        scale = self._sign * self._bound / getattr(previous, "_fitted_bound", self._bound)
+        where = old.row, merged.firsts[previous.support_[old.col]]
+        return sp.csr_array((scale * old.data, where), (old.shape[0], rows))
+
+    def _calibrate(
+        self, fit: Fit, batch: PairBatch, solved: PairSolution, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        solution, program = solved.solution, batch.program
+        if solution.outputs is None:
+            return -np.ones(len(batch.pairs)), np.zeros(len(batch.pairs))
+        margins = batch.spread(solved.margins)
+        program = replace(program, low=program.low / margins, high=program.high / margins)
+        values = (solution.outputs + batch.spread(solved.biases)) / margins
+        seed = self.random_state is not None and check_random_state(self.random_state).randint(
+            2**31
+        )
+        # The folds of a nu model get the accuracy that its own gap means for its decision values.
+        tol = max(self.tol, min(self.tol / solved.margins.max(), 0.1))
+        if not fit.monitor.expired:
+            values = probability.held_out_values(fit, program, solution.b, values, tol, int(seed))
+        positive = program.target > 0
+        return probability.fit_sigmoids(values, positive, weights[program.rows], program.starts)
+
+    @property
+    def _segments(self) -> np.ndarray:
+        return super()._segments if len(self.classes_) == 2 else starts_of(self.n_support_)
+
+    def _weight_vectors(self) -> Any:
+        coefficients = self._coefficients
+        columns = np.broadcast_to(np.arange(coefficients.shape[1]), coefficients.shape)
+        where = self._pair_of_coefficient().ravel(), columns.ravel()
+        return sp.csr_array((coefficients.ravel(), where), (len(self.intercept_), columns.shape[1]))
+
+    def _from_values(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """finish(values), for values of shape (pairs, rows) in the sign of `intercept_`."""
+
+        def values(sums: np.ndarray) -> np.ndarray:
+            if len(self.classes_) == 2:
+                return finish(sums[0] + self.intercept_)
+            return finish(pair_values(sums, self.intercept_))
+
+        return self._evaluate(X, values)
+
+    def decision_function(self, X: Any) -> Any:
+        """The scores of each row: a tensor if X is one, else a NumPy array.
+
+        With two classes there is one, positive for `classes_[1]`. Otherwise there is one per
+        class, or one per pair if `decision_function_shape="ovo"`. The pairs' values are within
+        `tol` / 10 of an evaluation in float64.
+        """
+
+        def scores(values: np.ndarray) -> np.ndarray:
+            if len(self.classes_) == 2:
+                return values[0]
+            if self.decision_function_shape == "ovo":
+                return np.ascontiguousarray(values.T)
+            return np.ascontiguousarray(tally(values, len(self.classes_), margins=True))
+
+        return inputs.like_input(self._from_values(X, scores), X)
+
+    def _labels(self, X: Any) -> np.ndarray:
+        def winners(values: np.ndarray) -> np.ndarray:
+            if len(self.classes_) == 2:
+                return (values[0] > 0 if self.break_ties else values[0] >= 0).astype(np.intp)
+            return tally(values, len(self.classes_), margins=self.break_ties).argmax(axis=1)
+
+        codes = self._from_values(X, winners)
+        return self.classes_[codes]
+
+    def predict(self, X: Any) -> Any:
+        """The class of each row: a tensor if X is one and the labels are numbers."""
+        return inputs.like_input(self._labels(X), X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose class is predicted correctly."""
+        weights = inputs.on_host(sample_weight)
+        return accuracy_score(inputs.on_host(y), self._labels(X), sample_weight=weights)
+
+    def _has_probabilities(self) -> bool:
+        if not self.probability:
+            raise AttributeError("predict_proba is not available when probability=False")
+        return True
+
+    def _probabilities(self, X: Any) -> np.ndarray:
+        self._require_fit()
+        if not len(self.probA_):
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False"
+            )
+        present = (self.n_support_ > 0) | (np.count_nonzero(self.n_support_) < 2)
+        return self._from_values(
+            X,
+            lambda values: probability.couple(
+                self._sign * values, self.probA_, self.probB_, present
+            ),
+        )
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Any:
+        """The probability of each class, in the order of `classes_`. Needs `probability=True`."""
+        return inputs.like_input(self._probabilities(X), X)
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Any:
+        """The logarithm of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return inputs.like_input(np.log(self._probabilities(X)), X)
