@@ -51,7 +51,11 @@ class Model:
     def roughest_single(self) -> float:
         """The roughness up to which float32 will do, measured on some of the model's own rows."""
         columns = self.terms[0]
-        if self.gram.explicit or self.gram.at(np.float32) is self.gram or not len(columns):
+        if (
+            self.gram.explicit
+            or len(columns) <= 2 * PROBES
+            or self.gram.at(np.float32) is self.gram
+        ):
             return 0.0
         roughness = self.ops.host(self.gram.roughness[columns])
         largest = np.argsort(abs(self.ops.host(self.terms[2])).max(axis=0) * roughness)

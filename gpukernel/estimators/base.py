@@ -158,20 +158,24 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         self.shape_fit_ = tuple(getattr(data, "shape", (rows,)))
         device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * rows / 4)
         self.device_, self._models = str(device.device), _Cache()
-        with device.session():
-            fit = Fit(self._gram(data, device), monitor)
+
+        def attempt(budget_bytes: int) -> Fit:
+            fit = Fit(self._gram(data, device, budget_bytes), monitor)
             self._fit(fit, targets, np.ones(rows) if weights is None else weights, previous)
+            return fit
+
+        fit = device.run(attempt, self.cache_size)
         self.kkt_gap_, self.fit_status_ = float(np.max(fit.gaps)), int(not fit.converged)
         self._keep_support_vectors(data)
         return fit
 
     def _why_stopped(self, expired: bool) -> str:
         if expired:
-            cause, remedy = f"at max_time={self.max_time}", "Raise max_time"
+            cause, remedy = f"(max_time={self.max_time})", "Raise max_time"
         elif 0 <= self.max_iter <= np.max(self.n_iter_):
-            cause, remedy = f"at max_iter={self.max_iter}", "Raise max_iter"
+            cause, remedy = f"(max_iter={self.max_iter})", "Raise max_iter"
         else:
-            cause = "because float64 cannot resolve more, or the kernel is not symmetric,"
+            cause = "(float64 resolves no more, or the kernel is not symmetric)"
             remedy = "Raise tol, lower C"
         return (
             f"Solver terminated early {cause} with a KKT gap of {self.kkt_gap_:.3g}, where tol is "
@@ -193,6 +197,11 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         X = inputs.checked_matrix(self, X, reset=reset)
         if self._precomputed and sp.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported. Pass a dense matrix.")
+        if not reset and sp.issparse(X) and not sp.issparse(self.support_vectors_):
+            raise ValueError(
+                f"This {type(self).__name__} was trained on dense data, and as in scikit-learn it "
+                "cannot use sparse input. Pass X.toarray()."
+            )
         return X
 
     def _gamma(self, X: Any, weights: np.ndarray | None) -> float:
@@ -218,10 +227,15 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
                 return Sigmoid(self.gamma_, self.coef0)
         return self.kernel
 
-    def _gram(self, X: Any, device: ops.Ops) -> Gram:
-        budget = device.default_budget() if self.cache_size is None else self.cache_size * 2**20
-        options = {"budget_bytes": int(budget), "tol": self.tol, "balanced": self._balanced}
-        return gram_of(self._kernel(), X, device, **options)  # type: ignore[arg-type]
+    def _gram(self, X: Any, device: ops.Ops, budget_bytes: int) -> Gram:
+        return gram_of(
+            self._kernel(),
+            X,
+            device,
+            budget_bytes=budget_bytes,
+            tol=self.tol,
+            balanced=self._balanced,
+        )
 
     def _keep_support_vectors(self, X: Any) -> None:
         """Copy them, so that the model holds no view of the caller's data."""
@@ -268,16 +282,19 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         if not count:
             return finish(np.zeros((len(self._coefficients), len(self._segments) - 1, rows)))
         device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * count, strict=False)
-        key = str(device.device), device.threads, self.cache_size
+        key = str(device.device), device.threads
         models = self.__dict__.setdefault("_models", _Cache())
-        with device.session():
-            if key not in models:
-                models[key] = self._model(device)
-            if self._opaque and self.takes_tensors_:
-                data = device.tensor(data)
-            return models[key].map(data, finish)
 
-    def _model(self, device: ops.Ops) -> Model:
+        def attempt(budget_bytes: int) -> np.ndarray:
+            model = models.get(key)
+            if model is None or model.gram.budget_bytes != budget_bytes:
+                model = models[key] = self._model(device, budget_bytes)
+            tensors = self._opaque and self.takes_tensors_
+            return model.map(device.tensor(data) if tensors else data, finish)
+
+        return device.run(attempt, self.cache_size)
+
+    def _model(self, device: ops.Ops, budget_bytes: int) -> Model:
         vectors, columns = self.support_vectors_, np.arange(len(self.support_))
         if self._precomputed:
             columns = self.support_.astype(np.int64)
@@ -290,7 +307,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         if len(sizes | ({inputs.row_count(vectors)} if not self._precomputed else set())) > 1:
             name = type(self).__name__
             raise ValueError(f"The internal representation of {name} was altered.")
-        return Model(self._gram(vectors, device), columns, self._segments, weights, self._accuracy)
+        gram = self._gram(vectors, device, budget_bytes)
+        return Model(gram, columns, self._segments, weights, self._accuracy)
 
     def _weight_vectors(self) -> Any:
         """The coefficients of the support vectors in each decision value, as a matrix."""

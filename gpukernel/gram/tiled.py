@@ -58,7 +58,7 @@ class TiledGram(Gram):
         if tile.shape != shape:
             raise ValueError(
                 f"The kernel gave a result of shape {tuple(tile.shape)} for {shape[0]} and "
-                f"{shape[1]} rows. It must give one value for each pair: shape {shape}."
+                f"{shape[1]} rows. It must give one value for each pair: shape ({shape[0]}, {shape[1]})."
             )
         return tile
 

@@ -8,7 +8,7 @@ and weights, multipliers and gradients are float64 whatever the precision of the
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -218,14 +218,14 @@ class Ops(ABC):
         at zero, where epsilon |b| has its kink. A block may be part of a wider matrix.
         """
 
-    def session(self) -> AbstractContextManager[Any]:
-        """Surrounds a fit or a prediction, and sets the caller's torch settings aside meanwhile."""
-        if not torch.is_autocast_enabled("cpu"):
-            return torch.no_grad()
-        stack = ExitStack()
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        return stack
+    def run(self, job: Callable[[int], T], cache_size: float | None) -> T:
+        """job(budget in bytes): a whole fit or prediction, shielded from torch's global settings.
+
+        A device whose memory may run out can call `job` again with a smaller budget.
+        """
+        casting = torch.is_autocast_enabled("cpu")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False) if casting else nullcontext():
+            return job(self.default_budget() if cache_size is None else int(cache_size * 2**20))
 
     def share(self, work: Callable[["Ops", int], T], count: int, workers: int) -> list[T]:
         """[work(ops, k) for k in range(count)], with up to `workers` calls running at once."""

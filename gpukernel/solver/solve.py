@@ -5,6 +5,7 @@ import numpy as np
 from gpukernel.gram import EPSILON, Gram
 from gpukernel.ops import Array, Ops, Scan, Variables, sizes_of
 from gpukernel.solver.audit import Audit
+from gpukernel.solver.blocks import improve
 from gpukernel.solver.descent import Descent
 from gpukernel.solver.gradients import gradient_at
 from gpukernel.solver.growth import Growth
@@ -16,6 +17,8 @@ AIM = 0.85  # The share of `tol` to descend to, which leaves room for what the a
 AUDITS = 3  # In one precision.
 TIGHTEST_SINGLE = 1e-5  # Below this gap, relative to the targets, float32 only wastes audits.
 SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
+# On tiny problems a much smaller gap costs microseconds, and frees the answer from the path to it.
+TINY_ROWS, TINY_GAP = 128, 1e-9
 
 
 def solve(
@@ -78,6 +81,9 @@ class _Run:
             self.gram, self.ledger.stalled[:] = self.gram.at(np.float64), False
             self._recompute()
         else:
+            if self.sizes.max() <= min(TINY_ROWS, self.gram.largest_block):
+                goals = np.full(len(self.sizes), min(TINY_GAP, AIM * self.tol))
+                improve(self.gram, self.variables, goals, self.ledger.running(), self.ledger)
             self._open(AIM * self.tol)
         return self._certified() or self.ops.scan(self.variables)
 
