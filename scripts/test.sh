@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Lint, check types and run the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+
+python -m ruff check .
+python -m ruff format --check .
+python -m mypy
+exec python -m pytest "$@"
