@@ -40,6 +40,7 @@ def show(lines: Lines, facts: Mapping[str, Any], *, as_json: bool) -> None:
         print(_printable(wrapped, sys.stdout.encoding))
 
 
-def _printable(text: str, encoding: str) -> str:
+def _printable(text: str, encoding: str | None) -> str:
     """Keep a file's text from steering the terminal, or failing to encode."""
+    encoding = encoding or "utf-8"
     return _CONTROL.sub(" ", text).encode(encoding, "backslashreplace").decode(encoding)

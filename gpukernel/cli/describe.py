@@ -44,10 +44,12 @@ def model(predictor: Predictor) -> tuple[Lines, dict[str, Any]]:
     words = [f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in settings.items()]
     lines.append(("Model", ", ".join([facts["estimator"], f"kernel {kernel}", *words])))
     solution = f"{facts['support_vectors']:,} support vectors"
-    if facts["kkt_gap"] is not None:  # A model from LIBSVM does not record how its fit ended.
+    # Neither a model from LIBSVM nor an interrupted one knows its gap.
+    if facts["kkt_gap"] is not None and np.isfinite(facts["kkt_gap"]):
         solution += f", objective {facts['dual_objective']:.7g}, KKT gap {facts['kkt_gap']:.2g}"
-        solution += ", converged" if facts["converged"] else ", NOT converged"
-    lines.append(("Solution", solution))
+    lines.append(
+        ("Solution", solution + (", converged" if facts["converged"] else ", NOT converged"))
+    )
     return lines, facts
 
 

@@ -19,6 +19,7 @@ from gpukernel.io.rows import concatenate, widen
 from gpukernel.io.targets import Classes
 from gpukernel.io.text import open_lines
 
+_TOL = 1e-8  # It bounds the error of decision values, which LIBSVM computes in float64.
 _KEYS = {"svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv", "rho"}
 _KEYS |= {"label", "probA", "probB", "prob_density_marks", "nr_sv"}
 
@@ -72,7 +73,7 @@ def read(path: Path, range_file: Path | None = None) -> Predictor:
         coefficients, vectors = _read_vectors(header, lines, count - 1)
 
     kernel = header.choice("kernel_type", {word: name for name, (word, _) in KERNEL_TYPES.items()})
-    params: dict[str, Any] = {"kernel": kernel}
+    params: dict[str, Any] = {"kernel": kernel, "tol": _TOL}
     for name in KERNEL_TYPES[kernel][1]:
         parse = header.integers if name == "degree" else header.numbers
         params[name] = parse(name, 1, -math.inf if name == "coef0" else 0).item()
@@ -104,8 +105,6 @@ def read(path: Path, range_file: Path | None = None) -> Predictor:
         fitted |= _in_class_order(header, fitted, count)
         params |= {"break_ties": False, "probability": "probA_" in fitted}
         classes = Classes.of(fitted["classes_"])
-    elif kind == "OneClassSVM":
-        fitted["offset_"] = rho
     estimator = storage.assemble(getattr(gpukernel, kind), params, fitted)
     return Predictor(estimator, Preprocessing(encoder, libsvm.LABEL, classes))
 

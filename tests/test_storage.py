@@ -1,0 +1,157 @@
+"""The model file. `python tests/test_storage.py` adds any missing file to tests/data/models."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+
+import gpukernel
+from gpukernel import storage
+from gpukernel.io import frames, preprocessing
+from gpukernel.io.predictor import Predictor
+from gpukernel.storage.values import Packer, Unpacker
+
+SAVED = Path(__file__).parent / "data" / "models"
+
+X = np.sin(np.arange(36.0).reshape(12, 3) ** 2)
+TWO, THREE = np.arange(12) % 2, np.array(["a", "b", "c"] * 4)
+TABLE = {"size": [None, *X[1:, 0] * 9], "colour": ["red", "blue", "red"] * 4}
+
+# For each kind of model: the class, its parameters, and the arguments of `fit`.
+KINDS = {
+    "svc": ("SVC", {"probability": True, "class_weight": {"a": 2}}, X, THREE),
+    "svc-sparse": ("SVC", {"kernel": "linear"}, sparse.csr_matrix(X * (X > 0)), TWO),
+    "nu-svc": ("NuSVC", {"kernel": "poly"}, X.astype(np.float32), TWO == 1),
+    "svr": ("SVR", {}, X, X[:, 0]),
+    "nu-svr": ("NuSVR", {"kernel": "sigmoid"}, X, X[:, 0]),
+    "one-class": ("OneClassSVM", {}, X, None),
+    "precomputed": ("SVC", {"kernel": "precomputed"}, X @ X.T, TWO),
+    "table": ("SVC", {}, TABLE, THREE),
+}
+
+
+def fitted(kind):
+    name, params, rows, y = KINDS[kind]
+    estimator = getattr(gpukernel, name)(**params)
+    if kind != "table":
+        return estimator.fit(rows, y)
+    train = preprocessing.learn(frames.table(rows | {"kind": y}), preprocessing.Choices())
+    return Predictor(estimator.fit(train.X, train.y), train.preprocessing)
+
+
+def scores(model, kind):
+    method = model.predict if kind.endswith("svr") else model.decision_function
+    return method(KINDS[kind][2])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_model_gives_the_same_bits(tmp_path, kind):
+    model, rows = fitted(kind), KINDS[kind][2]
+    model.save(tmp_path / "m")
+
+    loaded = gpukernel.load(tmp_path / "m")
+
+    assert type(loaded) is type(model)
+    assert scores(loaded, kind).tobytes() == scores(model, kind).tobytes()
+    np.testing.assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
+    if kind == "svc":
+        assert loaded.get_params() == model.get_params()
+        assert loaded.predict_proba(rows).tobytes() == model.predict_proba(rows).tobytes()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_format_1_still_predict_the_same(kind):
+    expected = json.loads((SAVED / f"{kind}.json").read_text())
+    model = gpukernel.load(SAVED / f"{kind}.safetensors")
+
+    # Decision values are promised to a tenth of `tol`.
+    np.testing.assert_allclose(scores(model, kind), expected, atol=2e-4)
+
+
+def rewritten(path, **changes):
+    with safe_open(path, framework="np") as file:
+        metadata = file.metadata() | changes
+    return safetensors.numpy.save(safetensors.numpy.load_file(path), metadata)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: path.read_bytes()[:-1], "is cut short"),
+        (lambda path: path.read_bytes()[:40], "is cut short"),
+        (lambda path: b"", "is cut short"),
+        (lambda path: path.read_bytes()[:-4] + b"1234", "checksum does not match"),
+        (lambda path: pickle.dumps([1] * 99), "is not a gpukernel model"),
+        (lambda path: b"svm_type c_svc\n", "is not a gpukernel model. Convert it"),
+        (lambda path: rewritten(path, format="pt"), "is a safetensors file, but not"),
+        (lambda path: rewritten(path, format_version="2"), "has format version 2.*Upgrade"),
+    ],
+)
+def test_a_cut_foreign_or_newer_file_is_refused_by_name(tmp_path, change, message):
+    (tmp_path / "given.bin").write_bytes(change(SAVED / "svr.safetensors"))
+    with pytest.raises(ValueError, match=rf"given\.bin .*{message}"):
+        gpukernel.load(tmp_path / "given.bin")
+
+
+def square(A, B):
+    return (A @ B.T) ** 2
+
+
+@pytest.mark.parametrize("kernel", [square])
+def test_a_function_of_the_users_is_supplied_again(tmp_path, kernel):
+    model = gpukernel.SVC(kernel=kernel).fit(X, TWO)
+    model.save(tmp_path / "m")
+
+    with pytest.raises(ValueError, match=r"function of your own.*load\(path, kernel="):
+        gpukernel.load(tmp_path / "m")
+    loaded = gpukernel.load(tmp_path / "m", kernel=kernel)
+    np.testing.assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    path = tmp_path / "m"
+    path.write_text("old")
+
+    def crash():
+        with storage.replacing(path) as draft:
+            draft.write_text("half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        crash()
+    with pytest.raises(NotFittedError):
+        gpukernel.SVC().save(path)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("m", "old")]
+
+
+KEYS = st.none() | st.booleans() | st.integers() | st.text() | st.binary()
+VALUES = st.recursive(
+    KEYS | st.floats(allow_nan=False) | st.sets(KEYS) | st.just(list(range(300))),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(VALUES)
+def test_values_come_back_from_json_and_arrays(value):
+    packer = Packer()
+    text = json.dumps(packer.pack(value, "value"), allow_nan=False)
+
+    assert Unpacker(packer.arrays).unpack(json.loads(text)) == value
+
+
+if __name__ == "__main__":
+    for kind in KINDS:
+        if not (SAVED / f"{kind}.safetensors").exists():
+            model = fitted(kind)
+            model.save(SAVED / f"{kind}.safetensors")
+            (SAVED / f"{kind}.json").write_text(json.dumps(scores(model, kind).tolist()) + "\n")
