@@ -79,6 +79,7 @@ def test_a_tudataset_folder_gives_labelled_graphs(tmp_path):
     ("changes", "message"),
     [
         ({"A": "1, 2\n1, 6\n"}, r"Toy_A.txt, line 2.*'1, 6' should be 2 whole numbers from 1 to 5"),
+        ({"A": ""}, r"Toy_A.txt lists no edges"),
         ({"A": "2, 3\n"}, r"Toy_A.txt, line 1.*two different graphs"),
         ({"graph_labels": "1\n"}, r"has 1 graph labels, but there are 2 graphs"),
         ({"node_labels": "1\n"}, r"has 1 node labels, but there are 5 nodes"),

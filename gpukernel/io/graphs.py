@@ -40,6 +40,8 @@ def read(folder: str, encoding: str | None) -> Iterator[Rows]:
             graphs[owners[node]].nodes[node]["label"] = int(label) if label.isdecimal() else label
 
     edges = _column(files[stems[0] + _EDGES], "edge", encoding)
+    if not len(edges.values):
+        raise ValueError(f"{edges.origin.source} lists no edges.")
     ends = _numbers(edges, 2, nodes)
     crossing = owners[ends[:, 0]] != owners[ends[:, 1]]
     if crossing.any():

@@ -141,7 +141,7 @@ def _read_vectors(header: _Header, lines: Iterator[str], count: int) -> tuple[np
                 )
             if not line.endswith("\n"):
                 raise ValueError(
-                    f"{header.path} is cut short: its last line, {number}, has no end."
+                    f"{header.path} is cut short: line {number} has no end. If whole, add one."
                 )
             weights.append(values)
             yield f"0 {''.join(words[count:]).strip()}\n"
