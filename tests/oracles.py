@@ -154,7 +154,9 @@ class Referee:
         if kind in ("SVC", "NuSVC") and not (w[target > 0].any() and w[target < 0].any()):
             return Verdict(np.inf if mass else 0.0, 0.0, 0.0)
         total = model.nu * w.sum() if kind == "OneClassSVM" else 0.0
-        if not abs(beta.sum() - total) <= 10 * self.slack * mass:
+        # NuSVR's two variables of a row may cancel, so its sum |beta| can be less than their sum.
+        most = model.C * model.nu * w.sum() if kind == "NuSVR" else mass
+        if not max(abs(beta.sum() - total), mass - most) <= 10 * self.slack * most:
             return Verdict(np.inf, np.inf, np.nan)
         # A NuSVC is stored divided by its margin; its bound follows from sum |beta| = nu sum w.
         C = mass / (model.nu * w.sum()) if kind == "NuSVC" else getattr(model, "C", 1.0)
@@ -173,9 +175,11 @@ class Referee:
         if kind in ("NuSVC", "NuSVR"):
             gap = max(down - up, down_below - up_below, 0.0) / (C if kind == "NuSVC" else 1)
             # The bias lies midway between the two groups' own, whatever the margin or the tube.
-            least = min(down, up) + min(down_below, up_below)
-            most = max(down, up) + max(down_below, up_below)
-            return Verdict(gap, max(least, -most, 0.0) / 2, objective)
+            lowest = min(down, up) + min(down_below, up_below)
+            highest = max(down, up) + max(down_below, up_below)
+            if mass < most * (1 - 1e-4):  # They cancel only if the tube has no width.
+                gap = max(gap, (down_below - up) / 2)
+            return Verdict(gap, max(lowest, -highest, 0.0) / 2, objective)
         down, up = max(down, down_below), min(up, up_below)
         return Verdict(max(down - up, 0.0), max(min(down, up), -max(down, up), 0.0), objective)
 
