@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn import svm
@@ -116,6 +117,7 @@ def test_a_loaded_model_takes_raw_rows(run):
     model = gpukernel.load("m")
 
     assert model.predict({"Colour": COLOUR, "height": HEIGHT}).tolist() == KIND.tolist()
+    assert model.score(pd.read_csv("flowers.csv"), KIND) == 1
     assert model.predict([[3.5, "BLUE"], [None, "red"]]).tolist() == ["Iris", "Rose"]
     with pytest.warns(UserWarning, match="1 row had a category of 'colour' .* 'green'"):
         model.predict([{"height": 1, "colour": "green"}])
@@ -178,6 +180,8 @@ def test_a_bad_config_is_refused(run, text, message):
         ("train circles -C 0", "expected a number above 0"),
         ("train circles --nu 0.5", "--nu does not apply to --task svc"),
         ("train circles --device tpu", "tpu"),
+        ("train circles --task one-class --test circles", "neither 1, for an inlier, nor -1"),
+        ("predict m rows.svm --device tpu", "tpu"),
         ("train rows.svm --drop 2", "rows.svm is no table"),
         ("train flowers.csv --model ./flowers.csv", "would overwrite an input"),
         ("train flowers.csv --model rows.svm", "exists and is not a model"),

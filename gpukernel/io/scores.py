@@ -9,8 +9,6 @@ from gpukernel.io.layout import listed
 from gpukernel.io.rows import Column
 from gpukernel.io.targets import Classes
 
-INLIER_CLASSES = Classes(np.array([-1, 1]), ["-1", "1"])
-
 
 @dataclass
 class Accuracy:
@@ -39,6 +37,29 @@ class Accuracy:
 
     def result(self) -> dict[str, float | None]:
         return {"accuracy": self.right / self.rows}
+
+
+class Inliers(Accuracy):
+    """The accuracy of a one-class model. Other labels than 1 and -1 could mean either."""
+
+    def __init__(self) -> None:
+        super().__init__(Classes(np.array([-1, 1]), ["-1", "1"]))
+        self.scorable = True
+
+    def truth(self, target: Column, tally: Counter[str]) -> np.ndarray:
+        return self.classes.places(target)
+
+    def check(self, truth: np.ndarray, target: Column) -> None:
+        if (truth == -2).any():
+            target.refuse(
+                int(truth.argmin()), "is neither 1, for an inlier, nor -1, for an outlier"
+            )
+        super().check(truth, target)
+
+    def add(self, truth: np.ndarray, predictions: np.ndarray) -> None:
+        super().add(truth, predictions)
+        self.scorable &= not (truth == -2).any()
+        self.rows *= self.scorable
 
 
 @dataclass
@@ -78,4 +99,6 @@ Score = Accuracy | Residuals
 
 
 def new_score(predicts: str, classes: Classes | None) -> Score:
-    return Residuals() if predicts == "numbers" else Accuracy(classes or INLIER_CLASSES)
+    if predicts == "numbers":
+        return Residuals()
+    return Accuracy(classes) if classes else Inliers()
