@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from sklearn import get_config
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags, _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
@@ -20,7 +20,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from gpukernel import ops, storage
 from gpukernel.estimators import inputs
 from gpukernel.gram import Gram, gram_of
-from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
+from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid, items
 from gpukernel.model import Model
 from gpukernel.solver import Monitor, Program, Solution, solve
 
@@ -124,7 +124,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         Parameters
         ----------
         X : array, tensor, sparse matrix or data frame of shape (n_samples, n_features)
-            For `kernel="precomputed"`, the Gram matrix. For a callable, whatever it takes.
+            For `kernel="precomputed"`, the Gram matrix. For a kernel on strings, sets or graphs,
+            a list of them. For a callable, whatever it takes.
         y : array or tensor of shape (n_samples,)
         sample_weight : array or tensor of shape (n_samples,), optional
             A weight of k acts as k copies of the row, and 0 removes it.
@@ -160,7 +161,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         self.device_, self._models = str(device.device), _Cache()
 
         def attempt(budget_bytes: int) -> Fit:
-            fit = Fit(self._gram(data, device, budget_bytes), monitor)
+            heaviest = 1.0 if weights is None else float(weights.max())
+            fit = Fit(self._gram(data, device, budget_bytes, heaviest), monitor)
             self._fit(fit, targets, np.ones(rows) if weights is None else weights, previous)
             return fit
 
@@ -194,6 +196,15 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
     def _checked(self, X: Any, *, reset: bool) -> Any:
         if self._opaque:
             return inputs.checked_items(self, X, reset=reset)
+        if isinstance(self.kernel, Kernel):
+            takes = self.kernel.takes
+            if not reset:  # Sets and rows of bits do not mix.
+                vectors = self.support_vectors_
+                listed = isinstance(vectors, list)
+                takes = (items.kind_of(vectors[0]) if listed and vectors else takes[0],)
+                takes = takes if listed else ("vectors",)
+            if (listing := items.items_of(X, takes)) is not None:
+                return inputs.checked_items(self, listing, reset=reset)
         X = inputs.checked_matrix(self, X, reset=reset)
         if self._precomputed and sp.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported. Pass a dense matrix.")
@@ -227,15 +238,26 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
                 return Sigmoid(self.gamma_, self.coef0)
         return self.kernel
 
-    def _gram(self, X: Any, device: ops.Ops, budget_bytes: int) -> Gram:
+    def kernel_for(self, X: Any) -> Any:
+        """The kernel that a fit to X would use: a name becomes a `Kernel`, with its gamma."""
+        twin = clone(self)
+        twin.gamma_ = twin._gamma(twin._checked(X, reset=True), None)
+        return twin._kernel()
+
+    def _gram(self, X: Any, device: ops.Ops, budget_bytes: int, heaviest: float = 1.0) -> Gram:
+        """An entry's error is multiplied by up to C times the `heaviest` row's weight."""
         return gram_of(
             self._kernel(),
             X,
             device,
             budget_bytes=budget_bytes,
-            tol=self.tol,
+            tol=self.tol / max(1.0, self._largest_bound * heaviest),
             balanced=self._balanced,
         )
+
+    @property
+    def _largest_bound(self) -> float:
+        return min(getattr(self, "C", 1.0), HARD_MARGIN)
 
     def _keep_support_vectors(self, X: Any) -> None:
         """Copy them, so that the model holds no view of the caller's data."""
@@ -247,6 +269,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             self.takes_tensors_ = isinstance(X, torch.Tensor)
             picked = X[support] if self.takes_tensors_ else _safe_indexing(X, support)
             self.support_vectors_ = inputs.on_host(picked)
+        elif isinstance(X, list):
+            self.support_vectors_ = items.copies([X[row] for row in support.tolist()])
         else:
             self.support_vectors_ = inputs.on_host(X[support]).astype(np.float64, copy=False)
             if sp.issparse(X):
@@ -300,14 +324,15 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             columns = self.support_.astype(np.int64)
         elif self._opaque and self.takes_tensors_:
             vectors = device.tensor(np.array(vectors))
-        elif not self._opaque:
+        elif not (self._opaque or isinstance(vectors, list)):
             vectors = inputs.canonical(vectors) if sp.issparse(vectors) else np.asarray(vectors)
         weights = np.array(self._coefficients, np.float64, order="C")
         sizes = {weights.shape[1], self._segments[-1], len(columns)}
         if len(sizes | ({inputs.row_count(vectors)} if not self._precomputed else set())) > 1:
             name = type(self).__name__
             raise ValueError(f"The internal representation of {name} was altered.")
-        gram = self._gram(vectors, device, budget_bytes)
+        heaviest = float(abs(weights).max()) / self._largest_bound
+        gram = self._gram(vectors, device, budget_bytes, heaviest)
         return Model(gram, columns, self._segments, weights, self._accuracy)
 
     def _weight_vectors(self) -> Any:

@@ -10,6 +10,7 @@ from sklearn.utils import assert_all_finite, check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
+from gpukernel.kernels import matrices
 from gpukernel.ops import Matrix
 
 NARROW = 512  # Sparse rows up to this wide are summed as dense ones, to give the same bits.
@@ -38,8 +39,7 @@ def like_input(values: np.ndarray, X: Any) -> Any:
     return torch.as_tensor(values, device=X.device)
 
 
-def row_count(X: Any) -> int:
-    return X.shape[0] if getattr(X, "shape", ()) else len(X)
+row_count = matrices.count
 
 
 def checked_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from gpukernel.gram.base import EPSILON, Gram
+from gpukernel.gram.composed import ComposedGram, Term
 from gpukernel.gram.fused import FusedGram
 from gpukernel.gram.linear import LinearGram
-from gpukernel.gram.tiled import CallableGram, KernelGram, PrecomputedGram
-from gpukernel.kernels import Kernel
-from gpukernel.ops import Ops
+from gpukernel.gram.tiled import CallableGram, FormulaGram, PrecomputedGram
+from gpukernel.kernels import Kernel, algebra
+from gpukernel.kernels.formulas import Added, Flat, Formula, Linked
+from gpukernel.kernels.sources import Data, Source
+from gpukernel.ops import Link, Matrix, Ops
 
 LARGEST_ENTRY = 1e280  # Leaves room for sums of entries times their weights.
 
@@ -20,26 +23,64 @@ def gram_of(
     """The Gram matrix of a `Kernel`, a function of two sets of rows, or "precomputed".
 
     Entries must be good for a gap of `tol`. `balanced` promises that the weights of each
-    problem sum to zero, so that a linear kernel may ignore where the origin lies.
+    problem sum to zero, so that a kernel may ignore a constant, and a linear one its origin.
     """
     if isinstance(kernel, str):
         return PrecomputedGram(ops, X, budget_bytes=budget_bytes)
     if not isinstance(kernel, Kernel):
         return CallableGram(ops, X, kernel, budget_bytes=budget_bytes)
-    link = kernel.link
-    if link is None:
-        return KernelGram(ops, X, kernel, budget_bytes=budget_bytes)
 
+    rows = Source()
+    formula = kernel.formula(rows)
+    data = Data(X).keep(formula.sources())
+    summands = algebra.terms_of(formula)
+    if balanced:
+        summands = [part for part in summands if not isinstance(part, Flat)] or summands
+    share = budget_bytes // len(summands)
+
+    terms: list[Term] = []
+    rest: list[Formula] = []
+    for summand in summands:
+        if isinstance(summand, Flat):
+            summand = Linked(Link.power(1, summand.value, 0.0), summand.source)
+        part, scale, factors = algebra.unweighted(summand)
+        if isinstance(part, Linked):
+            movable = balanced and factors is None
+            gram = _fused(kernel, part.link, data[part.source], ops, share, movable)
+            # Rows may lie so far apart that even float64 loses a distance among their norms.
+            error = gram.roughest * EPSILON[np.float64]
+            if not part.link.stationary or error < max(tol / 30 / max(scale, 1), 1e-12):
+                terms.append(Term(gram, part.source, scale, factors))
+                continue
+        rest.append(summand)
+    if rest:
+        share *= len(rest)
+        tiled = FormulaGram(ops, data, Added(rest), positive=kernel.positive, budget_bytes=share)
+        terms.append(Term(tiled, None))
+
+    composed = ComposedGram(ops, data, terms, budget_bytes=budget_bytes)
+    if composed.plain and terms[0].source is rows:
+        return terms[0].gram
+    _require_in_range(kernel, float(abs(composed.diagonal).max()))
+    return composed
+
+
+def _fused(
+    kernel: Kernel, link: Link, X: Matrix, ops: Ops, budget_bytes: int, balanced: bool
+) -> FusedGram:
     centred = link.stationary or (link.linear and balanced)
     table = ops.table(X, centred=centred, budget_bytes=budget_bytes)
     kind = LinearGram if link.linear else FusedGram
     gram = kind(ops, table, link, positive=kernel.positive, budget_bytes=budget_bytes)
-    if link.stationary and not gram.roughest * EPSILON[np.float64] < max(tol / 30, 1e-12):
-        # Rows lie so far apart that even float64 loses a distance among their squared norms.
-        return KernelGram(ops, X, kernel, budget_bytes=budget_bytes)
-    if not gram.roughest < LARGEST_ENTRY:
-        raise ValueError(
-            f"The kernel {kernel!r} overflows on this data: its terms pass {LARGEST_ENTRY:.0e}. "
-            "Scale the features, or lower gamma or the degree."
-        )
+    if not link.stationary:
+        _require_in_range(kernel, gram.roughest)
     return gram
+
+
+def _require_in_range(kernel: Kernel, largest: float) -> None:
+    if not largest < LARGEST_ENTRY:
+        raise ValueError(
+            f"The kernel {kernel!r:.200} overflows on this data: its terms pass "
+            f"{LARGEST_ENTRY:.0e}. Scale the features, lower gamma or the degree, or use "
+            "Normalized(kernel)."
+        )

@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 from sklearn.utils import _safe_indexing
 
 from gpukernel.gram.base import Gram
-from gpukernel.kernels import Kernel
+from gpukernel.kernels.algebra import NOT_FINITE
+from gpukernel.kernels.base import checked_block
+from gpukernel.kernels.formulas import Formula
+from gpukernel.kernels.pairs import Rows, Tile
+from gpukernel.kernels.sources import Data
 from gpukernel.ops import Array, Ops, one_segment
 
 TILE_COPIES = 8  # A formula is assumed to hold this many temporaries the size of its tile.
@@ -51,22 +54,11 @@ class TiledGram(Gram):
         """The tile of a `take` and a `take_columns`, as an array, tensor or sparse matrix."""
 
     def tile(self, rows: Any, columns: Any, shape: tuple[int, int]) -> torch.Tensor:
-        values = self.compute(rows, columns)
-        if not isinstance(values, torch.Tensor):
-            values = np.array(values.toarray() if sp.issparse(values) else values, np.float64)
-        tile = self.ops.tensor(values).detach().double()
-        if tile.shape != shape:
-            raise ValueError(
-                f"The kernel gave a result of shape {tuple(tile.shape)} for {shape[0]} and "
-                f"{shape[1]} rows. It must give one value for each pair: shape ({shape[0]}, {shape[1]})."
-            )
-        return tile
+        return self.ops.tensor(checked_block(self.compute(rows, columns), shape)).detach()
 
     def _checked(self, values: Array) -> Array:
         if not math.isfinite(float(values.sum())):
-            raise ValueError(
-                "The kernel gave NaN or infinity. If it overflows, scale the data or normalise it."
-            )
+            raise ValueError(NOT_FINITE)
         return values
 
     def _ranges(self, first: int, last: int) -> Iterator[slice]:
@@ -107,7 +99,7 @@ class TiledGram(Gram):
         for segment in dict.fromkeys(piece[0] for piece in expansion.pieces):
             pieces = [piece[1:] for piece in expansion.pieces if piece[0] == segment]
             for part in self._ranges(view.starts[segment], view.starts[segment + 1]):
-                rows, count = view.gram.take(view.rows[part]), part.stop - part.start
+                rows, count = view.gram.take(view.rows[part]), int(part.stop - part.start)
                 for columns, weights in pieces:
                     tile = self.tile(rows, columns, (count, weights.shape[1]))
                     sums[:, part] += weights @ tile.T
@@ -117,28 +109,31 @@ class TiledGram(Gram):
         for across in self._ranges(*one_segment(len(columns))):
             right = self.take_columns(columns[across])
             for down in self._ranges(*one_segment(len(rows))):
-                shape = down.stop - down.start, across.stop - across.start
+                shape = int(down.stop - down.start), int(across.stop - across.start)
                 tile = self.tile(self.take(rows[down]), right, shape)
                 out[down, across] = self.ops.array(self._checked(tile))
 
 
-class KernelGram(TiledGram):
-    """A `Kernel` on vectors, evaluated in torch on the device."""
+class FormulaGram(TiledGram):
+    """A kernel's formula, evaluated in torch on the device. Sparse rows stay sparse."""
 
-    def __init__(self, ops: Ops, X: Any, kernel: Kernel, *, budget_bytes: int) -> None:
-        super().__init__(ops, X, budget_bytes=budget_bytes)
-        self.kernel, self.positive = kernel, kernel.positive
+    def __init__(
+        self, ops: Ops, data: Data, formula: Formula, *, positive: bool, budget_bytes: int
+    ) -> None:
+        super().__init__(ops, data, budget_bytes=budget_bytes)
+        self.formula, self.positive, self.device = formula, positive, torch.device(ops.device)
+        self.row_bytes = 8 * formula.row_values(data)
+        self.cost = max(ops.dear_cost, self.row_bytes / 8)
 
-    def take(self, rows: Array) -> torch.Tensor:
-        if isinstance(self.data, torch.Tensor):
-            return self.ops.tensor(
-                self.data[torch.as_tensor(rows, device=self.data.device)]
-            ).double()
-        picked = self.data[self.ops.host(rows)]
-        return self.ops.tensor(picked.toarray() if sp.issparse(picked) else picked).double()
+    def like(self, X: Data) -> Self:
+        options: dict[str, Any] = {"positive": self.positive, "budget_bytes": self.budget_bytes}
+        return type(self)(self.ops, X, self.formula, **options)
 
-    def compute(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        return self.kernel.tile(rows, columns)
+    def take(self, rows: Array) -> Rows:
+        return Rows(self.data, self.ops.host(rows), self.device)
+
+    def compute(self, rows: Rows, columns: Rows) -> torch.Tensor:
+        return self.formula.evaluate(Tile(rows, columns))
 
 
 class CallableGram(TiledGram):

@@ -1,30 +1,35 @@
 """Kernels on vectors."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import scipy.sparse as sp
 import torch
+from scipy import special
 
-from gpukernel.kernels.base import Kernel
-from gpukernel.ops import Link
+from gpukernel.kernels import algebra, matrices
+from gpukernel.kernels.base import Kernel, Valid
+from gpukernel.kernels.formulas import Formula, Linked
+from gpukernel.kernels.pairs import Pair
+from gpukernel.kernels.sources import Source
+from gpukernel.ops import Link, Matrix
+
+SHORTEST = 1e-100  # Of lengths, whose squares divide.
+SMOOTHEST = 50  # Past this nu, the Bessel function overflows where the kernel is not yet 1.
 
 
-@dataclass(eq=False)
-class Linear(Kernel):
+@dataclass(eq=False, repr=False)
+class Linear(Valid):
     """k(x, z) = x . z."""
-
-    def tile(self, X: torch.Tensor, Z: torch.Tensor) -> torch.Tensor:
-        return X @ Z.T
 
     @property
     def link(self) -> Link:
         return Link.power(1, 1.0, 0.0)
 
-    @property
-    def positive(self) -> bool:
-        return True
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Polynomial(Kernel):
     """k(x, z) = (gamma x . z + coef0)^degree."""
 
@@ -32,8 +37,10 @@ class Polynomial(Kernel):
     gamma: float = 1.0
     coef0: float = 0.0
 
-    def tile(self, X: torch.Tensor, Z: torch.Tensor) -> torch.Tensor:
-        return (self.gamma * (X @ Z.T) + self.coef0) ** self.degree
+    def validate(self) -> None:
+        self._require("degree", 0, algebra.MAX_DEGREE, whole=True)
+        self._require("gamma")
+        self._require("coef0", -math.inf)
 
     @property
     def link(self) -> Link:
@@ -44,35 +51,191 @@ class Polynomial(Kernel):
         return self.coef0 >= 0
 
 
-@dataclass(eq=False)
-class RBF(Kernel):
+@dataclass(eq=False, repr=False)
+class RBF(Valid):
     """k(x, z) = exp(-gamma |x - z|^2)."""
 
     gamma: float = 1.0
 
-    def tile(self, X: torch.Tensor, Z: torch.Tensor) -> torch.Tensor:
-        distances = torch.cdist(X, Z, compute_mode="donot_use_mm_for_euclid_dist")
-        return torch.exp(-self.gamma * distances**2)
+    def validate(self) -> None:
+        self._require("gamma")
 
     @property
     def link(self) -> Link:
         return Link.gaussian(self.gamma)
 
-    @property
-    def positive(self) -> bool:
-        return True
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Sigmoid(Kernel):
     """k(x, z) = tanh(gamma x . z + coef0). It is not positive semi-definite in general."""
 
     gamma: float = 1.0
     coef0: float = 0.0
 
-    def tile(self, X: torch.Tensor, Z: torch.Tensor) -> torch.Tensor:
-        return torch.tanh(self.gamma * (X @ Z.T) + self.coef0)
+    def validate(self) -> None:
+        self._require("gamma")
+        self._require("coef0", -math.inf)
 
     @property
     def link(self) -> Link:
         return Link.tanh(self.gamma, self.coef0)
+
+
+def _gap(x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+    return (x - z).abs_()
+
+
+@dataclass(eq=False, repr=False)
+class Laplacian(Valid):
+    """k(x, z) = exp(-gamma sum |x_c - z_c|)."""
+
+    gamma: float = 1.0
+
+    def validate(self) -> None:
+        self._require("gamma")
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        return (pair.summed(_gap) * -self.gamma).exp_()
+
+
+@dataclass(eq=False, repr=False)
+class Matern(Valid):
+    """k(x, z) = 2^(1 - nu) t^nu K_nu(t) / Gamma(nu), with t = sqrt(2 nu) |x - z| / length_scale.
+
+    nu = 0.5, 1.5, 2.5 and inf have closed forms, and are much quicker than other values.
+    """
+
+    nu: float = 1.5
+    length_scale: float = 1.0
+
+    def validate(self) -> None:
+        if self.nu != math.inf:
+            self._require("nu", 0.001, SMOOTHEST)
+        self._require("length_scale", SHORTEST)
+
+    @property
+    def link(self) -> Link | None:
+        gamma = 0.5 / self.length_scale / self.length_scale
+        return Link.gaussian(gamma) if self.nu == math.inf else None
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        nu = self.nu
+        t = pair.distances * (math.sqrt(2 * nu) / self.length_scale)
+        if nu in (0.5, 1.5, 2.5):
+            decay = t.neg().exp_()
+            if nu == 2.5:
+                t = torch.addcmul(t, t, t, value=1 / 3)
+            return decay if nu == 0.5 else torch.addcmul(decay, decay, t)
+        r = matrices.host(t).clip(max=1e4)  # torch has no Bessel function of any order.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logs = math.log(2) - special.gammaln(nu) + nu * np.log(r / 2) - r
+            logs += np.log(special.kve(nu, r))
+        return torch.as_tensor(np.exp(np.fmin(logs, 0)), device=t.device)
+
+
+def _on_circles(X: Matrix, period: float) -> Matrix:
+    """Each value as a point on a unit circle through the origin, so that zero stays zero."""
+    angles = matrices.dense(X.data if sp.issparse(X) else X).fmod(period) * (2 * math.pi / period)
+    parts = [angles.sin(), 2 * (angles / 2).sin() ** 2]
+    if sp.issparse(X):
+        parts = [matrices.with_values(X, part) for part in parts]
+    return matrices.side_by_side((1, 1), *parts)
+
+
+@dataclass(eq=False, repr=False)
+class Periodic(Valid):
+    """k(x, z) = product over columns of exp(-2 sin^2(pi (x_c - z_c) / period) / length_scale^2)."""
+
+    period: float = 1.0
+    length_scale: float = 1.0
+
+    def validate(self) -> None:
+        self._require("period", SHORTEST)
+        self._require("length_scale", SHORTEST)
+
+    def formula(self, source: Source) -> Formula:
+        link = Link.gaussian(0.5 / self.length_scale / self.length_scale)
+        return Linked(link, source.then(_on_circles, float(self.period)))
+
+
+def _never_negative(X: Matrix) -> Matrix:
+    values = X.data if sp.issparse(X) else X
+    if math.prod(values.shape) and (least := float(values.min())) < 0:
+        raise ValueError(
+            f"Chi2 and Intersection need values of 0 or more, but the data holds {least:g}."
+        )
+    return X
+
+
+class _OnHistograms(Valid):
+    @property
+    def non_negative(self) -> bool:
+        return True
+
+    def formula(self, source: Source) -> Formula:
+        return super().formula(source.then(_never_negative))
+
+
+def _chi2(x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+    return (x - z).square_().div_(x + (z + 1e-300))
+
+
+@dataclass(eq=False, repr=False)
+class Chi2(_OnHistograms):
+    """k(x, z) = exp(-gamma sum (x_c - z_c)^2 / (x_c + z_c)), for values of 0 or more."""
+
+    gamma: float = 1.0
+
+    def validate(self) -> None:
+        self._require("gamma")
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        return (pair.summed(_chi2) * -self.gamma).exp_()
+
+
+@dataclass(eq=False, repr=False)
+class Intersection(_OnHistograms):
+    """k(x, z) = sum of min(x_c, z_c), for values of 0 or more."""
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        return pair.summed(torch.minimum)
+
+
+def _times(X: Matrix, root: np.ndarray) -> Matrix:
+    if X.shape[1] != len(root):
+        raise ValueError(f"Bilinear's A has {len(root)} columns, but the data has {X.shape[1]}.")
+    if sp.issparse(X):
+        return X @ root
+    return matrices.by_chunks(X, lambda rows: rows @ torch.as_tensor(root, device=rows.device))
+
+
+@dataclass(eq=False, repr=False)
+class Bilinear(Valid):
+    """k(x, z) = x'Az, for a symmetric, positive semi-definite A."""
+
+    A: Any
+
+    def validate(self) -> None:
+        A = matrices.host(matrices.dense(self.A))
+        if A.ndim != 2 or not 0 < len(A) == A.shape[1] or not np.isfinite(A).all():
+            raise ValueError(f"Bilinear's A must be a finite, square matrix. It is {A.shape}.")
+        single = str(getattr(self.A, "dtype", "")).endswith("float32")
+        # Entries are judged against their own diagonal, so that the columns' units do not matter.
+        scales = np.sqrt(abs(A.diagonal()))
+        scales[scales == 0] = scales.max() or 1.0
+        A = A / scales / scales[:, None]
+        tolerance = 8 * len(A) * float(np.finfo(np.float32 if single else np.float64).eps)
+        if abs(A - A.T).max() > max(tolerance, 1e-10):
+            raise ValueError("Bilinear's A must be symmetric.")
+        values, vectors = np.linalg.eigh((A + A.T) / 2)
+        if values[0] < -tolerance:
+            raise ValueError(
+                "Bilinear's A must be positive semi-definite, but it has a negative eigenvalue "
+                f"({values[0]:.3g}, once its diagonal is scaled to 1)."
+            )
+        self._root = scales[:, None] * vectors * np.sqrt(values.clip(0))
+        if single:  # As it will be read back from an expression, where its type is not known.
+            self.A = self._root @ self._root.T if values[0] < 0 else self.A
+
+    def formula(self, source: Source) -> Formula:
+        return algebra.linear(source.then(_times, self._root))

@@ -1,0 +1,136 @@
+"""Numbers the features of strings, sets and graphs exactly, with no hashing."""
+
+from collections.abc import Hashable, Sequence
+from copy import copy
+from itertools import count
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from gpukernel.kernels import matrices
+from gpukernel.ops import starts_of
+
+MAX_FEATURES = 2**28  # Occurrences in one batch. Each takes about 50 bytes while it is counted.
+
+
+def require_few(occurrences: float, remedy: str) -> None:
+    if occurrences > MAX_FEATURES:
+        raise ValueError(
+            f"This kernel would count more than {MAX_FEATURES:,} features in this data. {remedy}"
+        )
+
+
+class Codebook:
+    """Gives each distinct thing an id, in named tables that share one range of ids.
+
+    The first batch is learned, with one call for each table. A `reader` gives a later batch the
+    same ids for the same things, and fresh ones, which it does not remember, for the rest.
+    """
+
+    def __init__(self) -> None:
+        self.size, self._learning = 0, True
+        self._tables: dict[Hashable, Any] = {}
+        self._columns = np.zeros(0, np.int64)
+
+    def reader(self) -> "Codebook":
+        other = copy(self)
+        other._learning = False
+        return other
+
+    def _fresh(self, number: int) -> np.ndarray:
+        self.size += number
+        return np.arange(self.size - number, self.size)
+
+    def values(self, table: Hashable, values: Sequence[Hashable]) -> np.ndarray:
+        """Ids for Python values."""
+        known, ids = self._tables.get(table, {}), dict.fromkeys(values, 0)
+        fresh = count(self.size)
+        ids = {value: known[value] if value in known else next(fresh) for value in ids}
+        self.size = next(fresh)
+        if self._learning:
+            self._tables[table] = ids
+        return np.fromiter(map(ids.__getitem__, values), np.int64, len(values))
+
+    def pairs(self, table: Hashable, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Ids for pairs of whole numbers below 2^31."""
+        if not len(first):
+            return np.zeros(0, np.int64)
+        top, left = int(first.min()), int(second.min())
+        width = int(second.max()) - left + 1
+        cells, inverse = distinct((first - top) * width + (second - left))
+        keys = (cells // width + top) << 31 | (cells % width + left)
+        if self._learning or table not in self._tables:
+            ids = self._fresh(len(keys))
+            if self._learning:
+                self._tables[table] = keys, ids[0]
+        else:
+            known, start = self._tables[table]
+            places = known.searchsorted(keys).clip(max=len(known) - 1)
+            ids, unseen = start + places, known[places] != keys
+            ids[unseen] = self._fresh(int(unseen.sum()))
+        return ids[inverse]
+
+    def sequences(self, table: Hashable, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Ids for consecutive runs of `values`, none of them empty. Each round halves them."""
+        ids, active = np.empty(len(lengths), np.int64), np.arange(len(lengths))
+        rounds = count()
+        while len(active):
+            odd = lengths % 2 == 1
+            padded = np.insert(values + 1, lengths.cumsum()[odd], 0)
+            values = self.pairs((table, next(rounds)), padded[::2], padded[1::2])
+            lengths = (lengths + 1) // 2
+            going = lengths > 1
+            remaining = going.repeat(lengths)
+            ids[active[~going]] = values[~remaining]
+            values, lengths, active = values[remaining], lengths[going], active[going]
+        return ids
+
+    def tally(self, owners: np.ndarray, ids: np.ndarray, rows: int) -> sp.csr_array:
+        """How often each row owns each id."""
+        width = self.size + 1
+        cells, counts = np.unique(owners * width + ids, return_counts=True)
+        starts = cells.searchsorted(np.arange(rows + 1) * width)
+        return sp.csr_array((counts.astype(np.float64), cells % width, starts), (rows, width))
+
+    def features(self, counts: sp.csr_array) -> sp.csr_array:
+        """Turn a matrix over ids into one with a column for each learned feature, and one more.
+
+        The last column holds the length of a row's unseen part. It is zero in the learned rows,
+        so dot products with those, and every norm, are what they would be had all been learned.
+        """
+        counts.sort_indices()
+        if self._learning:
+            used = np.zeros(self.size + 1, bool)
+            used[counts.indices] = True
+            self._columns = np.where(used, used.cumsum() - 1, -1)
+        columns = self._columns.take(counts.indices, mode="clip")
+        shape, seen = (counts.shape[0], int(self._columns.max()) + 2), columns >= 0
+        if seen.all():
+            return sp.csr_array((counts.data, columns, counts.indptr), shape)
+        rest = matrices.squared_norms(matrices.with_values(counts, counts.data * ~seen)) ** 0.5
+        starts = starts_of(seen)[counts.indptr]
+        known = sp.csr_array((counts.data[seen], columns[seen], starts), (shape[0], shape[1] - 1))
+        return matrices.side_by_side((1, 1), known, rest[:, None])
+
+    def bags(self, bags: Sequence[Any]) -> sp.csr_array:
+        """The features of collections of Python values: how often each value occurs."""
+        ids = self.values("members", [value for bag in bags for value in bag])
+        return self.features(self.tally(owners_of([len(bag) for bag in bags]), ids, len(bags)))
+
+
+def owners_of(sizes: Any) -> np.ndarray:
+    """For consecutive runs of these sizes, the run that each element lies in."""
+    return np.arange(len(sizes)).repeat(sizes)
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse, for keys of 0 or more. A narrow range needs no sort."""
+    span = int(keys.max(initial=0)) + 1
+    if span > 16 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    used, places = np.zeros(span, bool), np.empty(span, np.int32)
+    used[keys] = True
+    found = used.nonzero()[0]
+    places[found] = np.arange(len(found))
+    return found, places[keys]

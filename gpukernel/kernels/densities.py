@@ -1,0 +1,134 @@
+"""Fitted mixtures as plain arrays, which an expression or a model file can hold."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributions as D
+
+from gpukernel.kernels import matrices
+from gpukernel.kernels.base import written
+
+# Families with one parameter for each column, and how to make one from its means.
+_BY_MEAN = {
+    "bernoulli": lambda means: D.Bernoulli(means),
+    "poisson": lambda means: D.Poisson(means),
+    "exponential": lambda means: D.Exponential(1 / means),
+}
+_NORMAL = "full", "tied", "diag", "spherical"
+
+
+@dataclass(eq=False, repr=False)
+class Density:
+    """A mixture with `weights` (components) and `means` (components, columns).
+
+    `family` is "bernoulli", "poisson" or "exponential" for independent columns. For Gaussians it
+    is scikit-learn's `covariance_type`, and `covariances` has the shape that it has there.
+    """
+
+    family: str
+    weights: Any
+    means: Any
+    covariances: Any = None
+
+    def __post_init__(self) -> None:
+        if self.family not in (*_NORMAL, *_BY_MEAN):
+            raise ValueError(f"Density's family must be one of {', '.join((*_NORMAL, *_BY_MEAN))}.")
+        self.weights, self.means = _array(self.weights), _array(self.means)
+        if self.means.ndim != 2 or self.weights.shape != self.means.shape[:1]:
+            raise ValueError("A Density needs one weight and one row of means for each component.")
+        if not ((self.weights >= 0).all() and abs(self.weights.sum() - 1) < 1e-4):
+            raise ValueError("A Density's weights must be 0 or more, and sum to 1.")
+        if self.family in _NORMAL:
+            self.covariances, (count, width) = _array(self.covariances), self.means.shape
+            shapes = (count, width, width), (width, width), (count, width), (count,)
+            if self.covariances.shape != (shape := shapes[_NORMAL.index(self.family)]):
+                raise ValueError(f"This Density's covariances must have shape {shape}.")
+        self.components(torch.device("cpu"))  # torch checks the ranges.
+
+    def __repr__(self) -> str:
+        return f"Density({', '.join(written(getattr(self, f.name)) for f in fields(self))})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Density) and repr(self) == repr(other)
+
+    def components(self, device: torch.device) -> Any:
+        """A torch distribution over rows, with one member of its batch for each component."""
+        means = torch.as_tensor(self.means, device=device)
+        if self.family in _BY_MEAN:
+            return D.Independent(_BY_MEAN[self.family](means), 1)
+        covariances = torch.as_tensor(self.covariances, device=device)
+        if self.family in ("full", "tied"):
+            return D.MultivariateNormal(means, covariances)
+        return D.Independent(D.Normal(means, covariances.reshape(len(means), -1).sqrt()), 1)
+
+    def scores(self, X: torch.Tensor, shares: torch.Tensor, spread: bool) -> torch.Tensor:
+        """The gradient of log p(x), whitened by the information of a labelled sample.
+
+        `shares` are p(i | x). The covariances count among the parameters if `spread`.
+        """
+        components = self.components(X.device)
+        weights = torch.as_tensor(self.weights, device=X.device)
+        offsets = X[:, None] - components.mean
+        if self.family in ("full", "tied"):
+            roots = components.scale_tril
+            u = torch.linalg.solve_triangular(roots, offsets.permute(1, 2, 0), upper=False)
+            u = u.permute(2, 0, 1)
+        else:
+            u = offsets / components.stddev.clamp(min=1e-150)
+        scale = torch.where(weights > 0, weights.rsqrt(), 0.0)
+        each = (shares * scale)[:, :, None]
+        parts = [(shares - weights) * scale, each * u]
+        if spread and self.family in ("full", "tied"):
+            i, j = torch.triu_indices(X.shape[1], X.shape[1], device=X.device)
+            second = torch.where(i == j, (u[..., i] ** 2 - 1) / 2**0.5, u[..., i] * u[..., j])
+            tied = self.family == "tied"
+            parts.append((shares[:, :, None] * second).sum(dim=1) if tied else each * second)
+        elif spread and self.family in _NORMAL:
+            second = each * (u**2 - 1) / 2**0.5
+            parts.append(second if self.family == "diag" else second.sum(2) / X.shape[1] ** 0.5)
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+def _array(values: Any) -> np.ndarray:
+    array = matrices.host(matrices.dense(values)).copy()
+    if not np.isfinite(array).all():
+        raise ValueError("A Density's weights, means and covariances must be finite numbers.")
+    return array
+
+
+def split(model: D.Distribution) -> tuple[torch.Tensor, Any]:
+    """A torch mixture's weights and components. Any other distribution is one component."""
+    if isinstance(model, D.MixtureSameFamily):
+        if model.batch_shape:
+            raise ValueError("Expected one mixture, but got a batch. Use torch's Independent.")
+        return model.mixture_distribution.probs.detach(), model.component_distribution
+    return torch.ones(1), model
+
+
+def density_of(model: Any) -> Density | None:
+    """A fitted model's arrays, or None for a torch distribution of another family."""
+    if isinstance(model, Density):
+        return model
+    if hasattr(model, "covariance_type"):
+        if not hasattr(model, "covariances_"):
+            raise ValueError(f"The {type(model).__name__} is not fitted yet. Call its fit first.")
+        return Density(model.covariance_type, model.weights_, model.means_, model.covariances_)
+    if not isinstance(model, D.Distribution):
+        raise TypeError(
+            "Expected a fitted Gaussian mixture of scikit-learn's or a torch distribution, but got "
+            f"a {type(model).__name__}."
+        )
+    weights, base = split(model)
+    while isinstance(base, D.Independent):
+        base = base.base_dist
+    if type(base) not in (D.MultivariateNormal, D.Normal, D.Bernoulli, D.Poisson, D.Exponential):
+        return None
+    means = base.mean.reshape(len(weights), -1)
+    if isinstance(base, D.MultivariateNormal):
+        roots = base.scale_tril.double().reshape(len(weights), -1, means.shape[1])
+        return Density("full", weights, means, roots @ roots.mT)
+    if isinstance(base, D.Normal):
+        return Density("diag", weights, means, base.stddev.double().reshape(means.shape) ** 2)
+    return Density(type(base).__name__.lower(), weights, means)

@@ -1,0 +1,104 @@
+"""Tests whether a similarity is a valid kernel, on a sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import _safe_indexing
+
+from gpukernel.kernels import algebra, items, matrices
+from gpukernel.kernels.base import Kernel, checked_block
+
+MAX_ROWS = 10_000
+ENTRY_ROUNDINGS = 16  # How many roundings of the largest entry each entry may be off by.
+
+
+@dataclass(frozen=True)
+class MercerReport:
+    """What `check_mercer` found. It is true if the kernel passed.
+
+    Attributes
+    ----------
+    valid : bool
+        The sample's Gram matrix K is symmetric and positive semi-definite, within rounding.
+    symmetric : bool
+    min_eigenvalue : float
+        Of (K + K') / 2.
+    tolerance : float
+        How far below zero rounding alone could put that eigenvalue.
+    rows : ndarray
+        The rows of X that were used, in order.
+    witness : ndarray or None
+        For a negative eigenvalue, a unit vector v with v'Kv < 0 on `rows`.
+    asymmetric_pair : tuple of two ints, or None
+        If K is not symmetric, the rows of X for which k(x, z) and k(z, x) differ most.
+    """
+
+    valid: bool
+    symmetric: bool
+    min_eigenvalue: float
+    tolerance: float
+    rows: np.ndarray
+    witness: np.ndarray | None
+    asymmetric_pair: tuple[int, int] | None
+
+    def __bool__(self) -> bool:
+        return self.valid
+
+
+def _epsilon(values: Any) -> float:
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+        return torch.finfo(dtype).eps
+    floating = isinstance(dtype, np.dtype) and dtype.kind == "f"
+    return max(float(np.finfo(dtype).eps) if floating else 0.0, 2.0**-52)
+
+
+def check_mercer(
+    kernel: Callable[[Any, Any], Any], X: Any, *, max_rows: int = 1000, random_state: int = 0
+) -> MercerReport:
+    """Check symmetry and positive semi-definiteness on up to `max_rows` random rows of X.
+
+    A failure proves that the kernel is not valid. A pass is evidence, but no proof. A `Kernel` is
+    evaluated in float64. A function gets the rows in X's container, and is judged at the
+    precision of those or of its result, whichever is coarser.
+    """
+    if not callable(kernel) or isinstance(kernel, type):
+        raise TypeError(f"Expected a kernel such as RBF(), or a function, but got {kernel!r}.")
+    if not (isinstance(max_rows, Integral) and 1 <= max_rows <= MAX_ROWS):
+        raise ValueError(f"max_rows must be from 1 to {MAX_ROWS:,}, not {max_rows!r}.")
+    if isinstance(kernel, Kernel):
+        X = items.checked(X, kernel.takes)
+    if not (size := matrices.count(X)):
+        raise ValueError("X has no rows.")
+    rows = np.sort(np.random.default_rng(random_state).choice(size, min(size, max_rows), False))
+    if isinstance(X, torch.Tensor):
+        sample = matrices.take(X, rows)
+        sample = sample.double() if isinstance(kernel, Kernel) else sample
+    else:
+        sample = _safe_indexing(X, rows)
+    values = kernel(sample, sample)
+    epsilon = max(_epsilon(values), 0 if isinstance(kernel, Kernel) else _epsilon(sample))
+    K = checked_block(values, (len(rows), len(rows))).detach().cpu()
+    if not K.isfinite().all():
+        raise ValueError(algebra.NOT_FINITE)
+
+    # Errors of this size in each of n entries of a row move an eigenvalue by n times as much.
+    tolerance = ENTRY_ROUNDINGS * epsilon * float(K.abs().max()) * len(rows)
+    asymmetry = (K - K.T).abs()
+    i, j = divmod(int(asymmetry.argmax()), len(rows))
+    symmetric = bool(asymmetry[i, j] <= tolerance)
+    eigenvalues, vectors = torch.linalg.eigh(K / 2 + K.T / 2)
+    definite = bool(eigenvalues[0] >= -tolerance)
+    return MercerReport(
+        valid=symmetric and definite,
+        symmetric=symmetric,
+        min_eigenvalue=float(eigenvalues[0]),
+        tolerance=tolerance,
+        rows=rows,
+        witness=None if definite else vectors[:, 0].numpy().copy(),
+        asymmetric_pair=None if symmetric else (int(rows[i]), int(rows[j])),
+    )

@@ -1,0 +1,156 @@
+"""Two sets of rows, and the quantities that kernels on them share."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+
+from gpukernel.kernels import matrices
+from gpukernel.kernels.sources import Data, Source
+
+# Below this share of the squared norms, a squared distance has lost four digits to cancellation.
+CLOSE = 1e-4
+STEP_VALUES = 2**16
+
+Term = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Pair:
+    """Rows x and z, dense or sparse. Each property is computed once, and must not be changed.
+
+    Results are float64 tensors with a row for each x and a column for each z. Only `X` and `Z`
+    make sparse rows dense.
+    """
+
+    def __init__(self, left: Any, right: Any, device: torch.device) -> None:
+        self.sparse = sp.issparse(left) or sp.issparse(right)
+        if self.sparse:
+            left, right = (A if sp.issparse(A) else matrices.canonical(A) for A in (left, right))
+        self.left, self.right, self.device = left, right, device
+        self.shape = matrices.count(left), matrices.count(right)
+
+    def _tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.float64, device=self.device)
+
+    @cached_property
+    def X(self) -> Any:
+        return self._tensor(self.left.toarray()) if self.sparse else self.left
+
+    @cached_property
+    def Z(self) -> Any:
+        return self._tensor(self.right.toarray()) if self.sparse else self.right
+
+    @cached_property
+    def _shared(self) -> tuple[sp.csr_array, sp.csr_array]:
+        """The sparse rows x and the transposed rows z, over only the columns that they use."""
+        X, Z = self.left, self.right
+        used, places = np.unique(np.concatenate([X.indices, Z.indices]), return_inverse=True)
+        X = sp.csr_array((X.data, places[: X.nnz], X.indptr), (X.shape[0], len(used)), np.float64)
+        Z = sp.csr_array((Z.data, places[X.nnz :], Z.indptr), (Z.shape[0], len(used)), np.float64)
+        return X, Z.T.tocsr()
+
+    @cached_property
+    def dots(self) -> torch.Tensor:
+        """x . z."""
+        if self.sparse:
+            return self._tensor((self._shared[0] @ self._shared[1]).toarray())
+        return self.left @ self.right.T
+
+    @cached_property
+    def squared_norms(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """|x|^2 as a column and |z|^2 as a row."""
+        x, z = (
+            self._tensor(matrices.squared_norms(A)) if self.sparse else A.square().sum(dim=1)
+            for A in (self.left, self.right)
+        )
+        return x[:, None], z[None, :]
+
+    @cached_property
+    def squared_distances(self) -> torch.Tensor:
+        """|x - z|^2, from the dot products, and again from the differences where those cancel."""
+        total = self.squared_norms[0] + self.squared_norms[1]
+        result = torch.sub(total, self.dots, alpha=2)
+        rows, columns = torch.ge(result, total.mul_(CLOSE)).logical_not_().nonzero(as_tuple=True)
+        if not self.sparse and 8 * len(rows) > result.numel():
+            exact = "donot_use_mm_for_euclid_dist"
+            return torch.cdist(self.left, self.right, compute_mode=exact).square_()
+        step = max(self.shape)
+        for first in range(0, len(rows), step):
+            i, j = rows[first : first + step], columns[first : first + step]
+            if self.sparse:
+                x, z = self.left[matrices.host(i)], self.right[matrices.host(j)]
+                result[i, j] = self._tensor(matrices.squared_norms(x.astype(np.float64) - z))
+            else:
+                result[i, j] = (self.left[i] - self.right[j]).square().sum(dim=1)
+        return result
+
+    @cached_property
+    def distances(self) -> torch.Tensor:
+        """|x - z|."""
+        return self.squared_distances.sqrt()
+
+    @cached_property
+    def _sums(self) -> dict[Term, torch.Tensor]:
+        return {}
+
+    def summed(self, term: Term) -> torch.Tensor:
+        """The sum over columns c of term(x[c], z[c]), which broadcasts and has term(0, 0) = 0."""
+        if term not in self._sums:
+            self._sums[term] = self._sparse_sum(term) if self.sparse else self._dense_sum(term)
+        return self._sums[term]
+
+    def _dense_sum(self, term: Term) -> torch.Tensor:
+        X, Z = self.left.T.contiguous()[:, :, None], self.right.T.contiguous()[:, None, :]
+        total = X.new_zeros(self.shape)
+        step = max(1, STEP_VALUES // max(1, total.numel()))
+        for x, z in zip(X.split(step), Z.split(step), strict=True):
+            total += term(x[0], z[0]) if len(x) == 1 else term(x, z).sum(dim=0)
+        return total
+
+    def _sparse_sum(self, term: Term) -> torch.Tensor:
+        """Sum as if no two rows shared a column, then correct each pair of values that do."""
+        X, ZT = self._shared
+        x, z = matrices.dense(X.data), matrices.dense(ZT.data)
+        x_alone, z_alone = term(x, torch.zeros_like(x)), term(torch.zeros_like(z), z)
+        x_rows = torch.from_numpy(np.arange(X.shape[0]).repeat(np.diff(X.indptr)))
+        z_rows = torch.from_numpy(ZT.indices).long()
+        down = x.new_zeros(self.shape[0]).index_add_(0, x_rows, x_alone)
+        total = down[:, None] + z.new_zeros(self.shape[1]).index_add_(0, z_rows, z_alone)
+        partners = np.diff(ZT.indptr)[X.indices]
+        ends = partners.cumsum()
+        shifts = ZT.indptr[X.indices] - (ends - partners)
+        cuts = ends.searchsorted(np.arange(STEP_VALUES, partners.sum(), STEP_VALUES))
+        for part in filter(len, np.split(np.arange(X.nnz), cuts)):
+            own = part.repeat(partners[part])
+            theirs = shifts[own] + np.arange(ends[part[-1]] - len(own), ends[part[-1]])
+            i, j = torch.from_numpy(own), torch.from_numpy(theirs)
+            change = term(x[i], z[j]) - x_alone[i] - z_alone[j]
+            total.view(-1).index_add_(0, x_rows[i] * self.shape[1] + z_rows[j], change)
+        return self._tensor(total)
+
+
+class Rows(dict[Source, Any]):
+    """Some rows of every source, picked on first use. Dense ones become tensors on the device."""
+
+    def __init__(self, data: Data, index: np.ndarray | slice, device: torch.device) -> None:
+        self.data, self.index, self.device = data, index, device
+
+    def __missing__(self, source: Source) -> Any:
+        rows = matrices.take(self.data[source], self.index)
+        if not (isinstance(rows, list) or sp.issparse(rows)):
+            rows = matrices.dense(rows).to(self.device)
+        return self.setdefault(source, rows)
+
+
+class Tile(dict[Source, Pair]):
+    """The `Pair` of every source, for one block of a Gram matrix."""
+
+    def __init__(self, left: Rows, right: Rows) -> None:
+        self.left, self.right = left, right
+
+    def __missing__(self, source: Source) -> Pair:
+        pair = Pair(self.left[source], self.right[source], self.left.device)
+        return self.setdefault(source, pair)

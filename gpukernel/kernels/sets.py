@@ -1,0 +1,67 @@
+"""Kernels on sets, which may also come as rows of bits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpukernel.kernels import algebra
+from gpukernel.kernels.base import Valid
+from gpukernel.kernels.codebook import Codebook
+from gpukernel.kernels.formulas import Formula
+from gpukernel.kernels.pairs import Pair
+from gpukernel.kernels.sources import Source
+from gpukernel.ops import Matrix
+
+LARGEST_EXPONENT = 1023
+
+
+def _bits(X: Any, book: Codebook) -> Matrix:
+    return book.bags(X) if isinstance(X, list) else X
+
+
+class _OnSets(Valid):
+    @property
+    def input(self) -> str:
+        return "sets"
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return "sets", "vectors"
+
+    @property
+    def non_negative(self) -> bool:
+        return True
+
+    def formula(self, source: Source) -> Formula:
+        return super().formula(source.then(_bits, Codebook))
+
+
+@dataclass(eq=False, repr=False)
+class Subset(_OnSets):
+    """k(A, B) = 2^|A & B|, the number of subsets that A and B share."""
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        if (shared := float(pair.dots.max())) > LARGEST_EXPONENT:
+            raise ValueError(
+                f"Subset() overflows: two sets share {shared:.0f} members, and float64 ends at "
+                f"2^{LARGEST_EXPONENT}. Use Normalized(Subset())."
+            )
+        return pair.dots.exp2()
+
+    def normal(self, source: Source) -> algebra.Normal:
+        exponent = algebra.weigh(algebra.linear(source.then(_bits, Codebook)), math.log(2))
+        return algebra.normal_exponential(exponent, source)
+
+
+@dataclass(eq=False, repr=False)
+class Tanimoto(_OnSets):
+    """k(A, B) = |A & B| / |A | B|, and 1 for two empty sets.
+
+    On rows it is x . z / (|x|^2 + |z|^2 - x . z), which is the same for bits.
+    """
+
+    def evaluate(self, pair: Pair) -> torch.Tensor:
+        union = (pair.squared_norms[0] + pair.squared_norms[1]).sub_(pair.dots)
+        return torch.where(union == 0, 1.0, pair.dots / union)

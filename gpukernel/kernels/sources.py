@@ -1,0 +1,67 @@
+"""What kernels derive from their input: feature matrices, and vectors with a value for each row."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpukernel.kernels import matrices
+from gpukernel.kernels.codebook import Codebook
+
+
+class Source:
+    """A recipe that holds no data. `Source()` is the input itself.
+
+    Asking twice for the same step gives the same object, which is how the parts of a composed
+    kernel come to share their features, dot products and distances.
+    """
+
+    def __init__(self, compute: Callable[..., Any] | None = None, *arguments: Any) -> None:
+        self.compute, self.arguments = compute, arguments
+        self._steps: dict[Any, Source] = {}
+
+    def then(self, compute: Callable[..., Any], *arguments: Any) -> "Source":
+        """compute(this source's value, *arguments).
+
+        An argument that is a `Source` stands for its value. The class `Codebook` stands for this
+        step's own codebook, and the class `Data` for the data at hand.
+        """
+        key = (
+            compute,
+            *(a if isinstance(a, int | float | str | tuple) else id(a) for a in arguments),
+        )
+        return self._steps.setdefault(key, Source(compute, self, *arguments))
+
+
+class Data:
+    """Some rows or items. `data[source]` is computed once, on first use."""
+
+    def __init__(self, X: Any, codebooks: dict[Source, Codebook] | None = None) -> None:
+        self.X, self.size = X, matrices.count(X)
+        self._codebooks = codebooks or {}
+        self._values: dict[Source, Any] = {}
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, source: Source) -> Any:
+        if source.compute is None:
+            return self.X
+        if source not in self._values:
+            arguments = [self._resolve(argument, source) for argument in source.arguments]
+            self._values[source] = source.compute(*arguments)
+        return self._values[source]
+
+    def _resolve(self, argument: Any, source: Source) -> Any:
+        if argument is Codebook:
+            return self._codebooks.setdefault(source, Codebook())
+        if argument is Data:
+            return self
+        return self[argument] if isinstance(argument, Source) else argument
+
+    def keep(self, sources: Iterable[Source]) -> "Data":
+        """Compute these sources now, and let go of the steps that led to them."""
+        self._values = {source: self[source] for source in sources}
+        return self
+
+    def like(self, X: Any) -> "Data":
+        """Other rows, whose features line up with those that were computed here."""
+        return Data(X, {source: book.reader() for source, book in self._codebooks.items()})

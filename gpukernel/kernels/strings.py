@@ -1,0 +1,175 @@
+"""Kernels on strings. Each is a dot product of counts."""
+
+import re
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+import scipy.sparse as sp
+
+from gpukernel.kernels import algebra, matrices
+from gpukernel.kernels.base import Valid
+from gpukernel.kernels.codebook import Codebook, distinct, owners_of, require_few
+from gpukernel.kernels.formulas import Formula
+from gpukernel.kernels.sources import Source
+from gpukernel.ops import starts_of
+
+LONGEST_MISMATCH = 64
+WILDCARD = 0
+_WORD = re.compile(r"\w\w+")
+
+
+class _OnStrings(Valid):
+    @property
+    def input(self) -> str:
+        return "strings"
+
+
+def _symbols(strings: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """One more than the code point of every character, end to end, and each string's length."""
+    lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+    require_few(lengths.sum(), "Use fewer or shorter strings.")
+    codes = np.frombuffer("".join(strings).encode("utf-32-le", "surrogatepass"), "<u4")
+    return codes.astype(np.int64) + 1, lengths
+
+
+def _positions(strings: list[str], book: Codebook) -> sp.csr_array:
+    symbols, lengths = _symbols(strings)
+    places = np.arange(len(symbols)) - starts_of(lengths)[:-1].repeat(lengths)
+    counts = book.tally(owners_of(lengths), book.pairs("at", places, symbols), len(strings))
+    return matrices.scaled_rows(book.features(counts), lengths.clip(1) ** -0.5)
+
+
+@dataclass(eq=False, repr=False)
+class PositionMatch(_OnStrings):
+    """The share of positions that hold the same symbol: matches / sqrt(len(x) len(z))."""
+
+    def formula(self, source: Source) -> Formula:
+        return algebra.linear(source.then(_positions, Codebook))
+
+
+def _windows(
+    symbols: np.ndarray, lengths: np.ndarray, book: Codebook, k: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every run of k symbols within a string: its string, where it starts, and its id."""
+    counts = (lengths - k + 1).clip(0)
+    starts = np.arange(counts.sum()) + (starts_of(lengths) - starts_of(counts))[:-1].repeat(counts)
+    ids, width = book.pairs(1, symbols, symbols) if k == 1 else symbols, 1
+    while width < k:  # Two runs, which may overlap, name one of up to twice their length.
+        step = min(width, k - width)
+        width += step
+        ids = book.pairs(width, ids[:-step], ids[step:])
+    return owners_of(counts), starts, ids[starts]
+
+
+def _spectrum(strings: list[str], book: Codebook, k: int) -> sp.csr_array:
+    owners, _, ids = _windows(*_symbols(strings), book, k)
+    return book.features(book.tally(owners, ids, len(strings)))
+
+
+@dataclass(eq=False, repr=False)
+class Spectrum(_OnStrings):
+    """The number of pairs of equal substrings of length k, one from x and one from z."""
+
+    k: int = 3
+
+    def validate(self) -> None:
+        self._require("k", 1, 2**30, whole=True)
+
+    def formula(self, source: Source) -> Formula:
+        return algebra.linear(source.then(_spectrum, Codebook, int(self.k)))
+
+
+def _common_neighbours(k: int, m: int, letters: int, distance: int) -> int:
+    """How many k-mers lie within m changes of both of two that differ in `distance` places.
+
+    Such a k-mer changes i of the places where the two agree. Of the others, it follows the first
+    in a, neither in c, and the second in the rest.
+    """
+    return sum(
+        comb(k - distance, i)
+        * (letters - 1) ** i
+        * comb(distance, a)
+        * comb(distance - a, c)
+        * (letters - 2) ** c
+        for i in range(min(m, k - distance) + 1)
+        for a in range(distance + 1)
+        for c in range(distance - a + 1)
+        if i + distance - a <= m and i + a + c <= m
+    )
+
+
+def _wildcard_weights(k: int, m: int, letters: int) -> list[int]:
+    """w, such that the kernel is the sum over j of w[j] times the matches with j places masked."""
+    weights = [0] * (min(2 * m, k) + 1)
+    for d in reversed(range(len(weights))):
+        masked = sum(weights[j] * comb(k - d, j - d) for j in range(d + 1, len(weights)))
+        weights[d] = _common_neighbours(k, m, letters, d) - masked
+    return weights
+
+
+def _mismatch(strings: list[str], book: Codebook, k: int, m: int, alphabet: str) -> sp.csr_array:
+    """Count each k-mer's variants: with wildcards, which are few, if their weights allow."""
+    symbols, lengths = _symbols(strings)
+    owners, starts, ids = _windows(symbols, lengths, Codebook(), k)
+    kinds, which = distinct(ids)
+    example = np.empty(len(kinds), np.int64)
+    example[which] = starts
+    counts = sp.csr_array((np.ones(len(ids)), (owners, which)), (len(strings), len(kinds)))
+
+    weights, letters = _wildcard_weights(k, m, len(alphabet)), np.array([WILDCARD])
+    if min(weights) < 0:
+        weights, letters = [1] * (m + 1), _symbols([alphabet])[0]
+    variants = sum(comb(k, j) * len(letters) ** j for j in range(len(weights)))
+    require_few(variants * counts.nnz, "Lower k or m.")
+
+    kind = np.arange(len(kinds))
+    prefix, changes = np.zeros((2, len(kinds)), np.int64)
+    for place in range(k):
+        own = symbols[example[kind] + place]
+        able = (changes < len(weights) - 1).nonzero()[0]
+        parent, letter = (own[able, None] != letters).nonzero()
+        parent = able[parent]
+        kind, prefix = (np.concatenate([a, a[parent]]) for a in (kind, prefix))
+        changes = np.concatenate([changes, changes[parent] + 1])
+        prefix = book.pairs(place, prefix, np.concatenate([own, letters[letter]]))
+    values = np.sqrt(np.array(weights, np.float64))[changes]
+    return book.features(counts @ sp.csr_array((values, (kind, prefix)), (len(kinds), book.size)))
+
+
+@dataclass(eq=False, repr=False)
+class Mismatch(_OnStrings):
+    """The spectrum kernel, where a substring also counts as each one within m changes of it.
+
+    The changes range over `alphabet` (Leslie, Eskin, Weston and Noble, 2002). It is a parameter
+    so that no value depends on the other strings seen. Symbols outside it match themselves.
+    """
+
+    k: int = 5
+    m: int = 1
+    alphabet: str = "ACGT"
+
+    def validate(self) -> None:
+        self._require("k", 1, LONGEST_MISMATCH, whole=True)
+        self._require("m", 0, min(self.k, 8), whole=True)
+        letters = self.alphabet
+        if not (isinstance(letters, str) and 2 <= len(letters) == len(set(letters))):
+            raise ValueError(
+                f"Mismatch's alphabet must be a string of 2 or more distinct symbols: {letters!r}."
+            )
+
+    def formula(self, source: Source) -> Formula:
+        counts = source.then(_mismatch, Codebook, int(self.k), int(self.m), self.alphabet)
+        return algebra.linear(counts)
+
+
+def _words(strings: list[str], book: Codebook) -> sp.csr_array:
+    return book.bags([_WORD.findall(string.lower()) for string in strings])
+
+
+@dataclass(eq=False, repr=False)
+class BagOfWords(_OnStrings):
+    """The dot product of word counts. A word is 2 or more letters or digits, in any case."""
+
+    def formula(self, source: Source) -> Formula:
+        return algebra.linear(source.then(_words, Codebook))
