@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": "write a saved model's predictions for a file",
     "info": "describe a model, or this installation",
     "convert": "convert a model to or from LIBSVM's format",
+    "check-kernel": "test whether a kernel is symmetric and positive semi-definite on some data",
 }
 
 EXAMPLES = """\
