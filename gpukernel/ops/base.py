@@ -231,6 +231,10 @@ class Ops(ABC):
         """[work(ops, k) for k in range(count)], with up to `workers` calls running at once."""
         return [work(self, k) for k in range(count)]
 
+    def bar_unless(self, allowed: Array, scores: Array) -> None:
+        """Set each row of `scores` to -inf where `allowed` is false."""
+        scores[:] = self.xp.where(allowed, scores, -np.inf)
+
     def mirror(self, K: Array, first: int, last: int) -> None:
         """Complete a symmetric matrix: K[first:last, :first] = K[:first, first:last].T."""
         K[first:last, :first] = K[:first, first:last].T

@@ -125,7 +125,7 @@ class Descent:
         self, variables: Variables, receivers: Receivers, scan: Scan, gaps: np.ndarray
     ) -> Array:
         """Marks each open problem's next block."""
-        ops, xp, groups = self.ops, self.ops.xp, variables.groups
+        ops, groups = self.ops, variables.groups
         marks = ops.zeros(len(variables.b), "bool")
         violators = math.ceil(VIOLATORS * self.block_rows)
         ops.mark_largest(scan.rise, variables.starts, violators, marks)
@@ -149,6 +149,7 @@ class Descent:
             np.maximum(scan.top_fall, -1e300) - half, variables.starts
         )
         count = self.block_rows // 2 - violators * groups
-        for scores in xp.where(rising | falling, nearness, -np.inf):
+        ops.bar_unless(rising | falling, nearness)
+        for scores in nearness:
             ops.mark_largest(scores, variables.problem_starts, count, marks)
         return marks

@@ -15,7 +15,7 @@ from gpukernel.solver.stall import segment_sums
 
 AIM = 0.85  # The share of `tol` to descend to, which leaves room for what the audit finds.
 AUDITS = 3  # In one precision.
-TIGHTEST_SINGLE = 1e-5  # Below this gap, relative to the targets, float32 only wastes audits.
+TIGHTEST_SINGLE = 5e-5  # For a much smaller gap, float32 only opens and float64 finishes.
 SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
 # On tiny problems a much smaller gap costs microseconds, and frees the answer from the path to it.
 TINY_ROWS, TINY_GAP = 128, 1e-9
@@ -70,14 +70,12 @@ class _Run:
         if self.program.start is not None:
             self._recompute()
         if self.gram.precision is np.float32:
-            floor = TIGHTEST_SINGLE * max(1.0, float(abs(self.variables.g).mean()))
-            if self.tol < floor:
-                self._open(10 * floor)
-                self._descend(10 * floor)
-            else:
-                self._open(AIM * self.tol)
-                if (scan := self._certified()) is not None:
-                    return scan
+            rough = max(AIM * self.tol, TIGHTEST_SINGLE)
+            self._open(rough)
+            if self.tol < TIGHTEST_SINGLE * max(1.0, self.program.epsilon) / 10:
+                self._descend(max(rough, TIGHTEST_SINGLE * self.program.epsilon))
+            elif (scan := self._certified()) is not None:
+                return scan
             self.gram, self.ledger.stalled[:] = self.gram.at(np.float64), False
             self._recompute()
         else:

@@ -9,9 +9,10 @@ from gpukernel.ops.base import Variables, sizes_of
 from gpukernel.ops.cpu import ascent
 from gpukernel.ops.cpu.ascent import HALF_DIAGONAL, PASS, Block, State
 from gpukernel.ops.cpu.jit import entry, inner
+from gpukernel.ops.cpu.panels import PANEL, STRIP, Sheets, Sources, pack, read_source
+from gpukernel.ops.cpu.products import sheet_entries
 from gpukernel.ops.cpu.table import Rows
 from gpukernel.ops.cpu.team import claim
-from gpukernel.ops.cpu.tiles import PANEL, STRIP, Panels, Sources, entries, pack, read_source
 from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned, lanes, put
 from gpukernel.ops.link import Link
 
@@ -141,17 +142,17 @@ def ascend_lazily(
     index: np.ndarray,
     batch: Batch,
     space: Workspace,
-    panels: Panels,
+    sheets: Sheets,
     slots: int,
     sources: Sources,
     ahead: int,
     scratch: np.ndarray,
     cache: np.ndarray,
 ) -> None:
-    """Each thread has `slots` panels, AHEAD + 1 sources, and rows of `scratch` and `cache`."""
-    K, tile, span = cache[thread], scratch[thread], PANEL * lanes(cache)
-    chosen = space.integers[thread, ascent.CURSOR : ascent.CURSOR + ahead]
-    source = thread * (AHEAD + 1)
+    """Each thread has `slots` sheets, AHEAD + 1 sources, and rows of `scratch` and `cache`."""
+    K, tiles, span = cache[thread], scratch[thread], PANEL * lanes(cache)
+    chosen, floats = space.integers[thread, ascent.CURSOR :][:ahead], space.floats[thread]
+    source, length, no_weights = thread * (AHEAD + 1), sheets.depth * span, scratch[:0]
     while True:
         first_task, last_task = claim(tickets, thread)
         if first_task == last_task:
@@ -160,24 +161,24 @@ def ascend_lazily(
             problem = batch.order[task]
             block, state = _begin(batch, problem, space, thread)
             members = index[batch.starts[problem] : batch.starts[problem + 1]]
-            count = (len(members) + span - 1) // span
-            for panel in range(count):
-                part = members[panel * span : (panel + 1) * span]
-                pack(rows, link, part, panels, thread * slots + panel, tile[STRIP * span :])
-            used, stride = 0, count * span + PASS * lanes(cache)
+            for at in range(0, len(members), length):
+                slot = thread * slots + at // length
+                pack(rows, link, members[at : at + length], sheets, slot, tiles[STRIP * length :])
+            used, stride = 0, (len(members) + span - 1) // span * span + PASS * lanes(cache)
             while True:
                 goal, limit = batch.goals[problem], batch.limits[problem]
                 chosen[0] = ascent.advance(K, block, state, goal, limit)
                 if chosen[0] < 0:
                     break
-                new = 1
-                if ahead > 1:
-                    new = ascent.likely_next(block, state, chosen, space.floats[thread, 2:])
+                new = ascent.likely_next(block, state, chosen, floats[2:]) if ahead > 1 else 1
                 for k in range(new):
                     read_source(rows, link, members[chosen[k]], sources, source + k)
                     state.places[chosen[k]] = used + k * stride
-                for panel in range(count):
-                    slot, out = thread * slots + panel, K[used + panel * span :]
-                    entries(rows, link, panels, slot, sources, source, new, tile, out, stride)
+                for at in range(0, len(members), length):
+                    slot, size = thread * slots + at // length, min(length, len(members) - at)
+                    sheet_entries(
+                        rows, link, sheets, slot, size, sources, source, source + new, tiles,
+                        no_weights, floats, K[used + at :], stride, np.bool_(False),
+                    )  # fmt: skip
                 used += new * stride
             batch.steps[problem] = ascent.end(block, state)

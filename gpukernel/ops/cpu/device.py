@@ -67,7 +67,10 @@ class CpuOps(Ops):
         self, scores: np.ndarray, starts: np.ndarray, count: int, marks: np.ndarray
     ) -> None:
         maxima = np.empty(-(-count // 32) * 64)
-        scans.mark_largest(scores, np.ascontiguousarray(starts), count, marks, maxima)
+        scans.mark_largest(scores, np.ascontiguousarray(starts), count, marks.view("u1"), maxima)
+
+    def bar_unless(self, allowed: np.ndarray, scores: np.ndarray) -> None:
+        scans.bar_unless(allowed.view("u1"), scores)
 
     def first_equal(self, keys: np.ndarray) -> np.ndarray:
         slots = np.zeros(2 << len(keys).bit_length(), np.uint32)

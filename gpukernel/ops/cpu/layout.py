@@ -12,8 +12,9 @@ import scipy.sparse as sp
 from gpukernel.ops.base import Matrix
 from gpukernel.ops.sample import column_medians, sample_rows
 
-HOT_COLUMNS = 512  # A panel of this many columns is 256 KB, and still fits a core's L2 cache.
-L1_COLUMNS = 128  # Up to here, the columns that a panel uses most stay in the L1 cache.
+NARROW = 512  # Up to this many columns, sparse input is judged exactly as dense input is.
+HOT_COLUMNS = 128  # A sheet of so many stays in a core's cache. Narrower tables are all hot.
+HOT_SHARE = 1 / 20  # A column in this share of the rows is quicker to read whole than to look up.
 
 
 @dataclass(frozen=True)
@@ -29,33 +30,30 @@ class Layout:
 def choose_layout(X: Matrix, centred: bool, budget_bytes: int) -> Layout:
     rows, columns = X.shape
     sample = sample_rows(X)
-    if sp.issparse(X) and columns > HOT_COLUMNS:
+    if sp.issparse(X) and columns > NARROW and 8 * X.nnz < rows * columns:
         used, counts = np.unique(sample.indices, return_counts=True)
-        if 8 * X.nnz < rows * columns:
-            return _sparse_layout(sample, _frequent(used, counts), centred)
+        return _sparse_layout(sample, used, counts, centred)
     sample = sample.toarray() if sp.issparse(sample) else sample
     centre = column_medians(sample) if centred else np.zeros(columns)
     nonzeros = np.count_nonzero(sample != centre) / len(sample)
     too_large = not sp.issparse(X) and 24 * nonzeros * rows > budget_bytes
     if too_large or _sparse_cost(nonzeros, columns) >= columns:
         return Layout(centre, columns, columns)
-    hot = np.arange(columns)
-    if columns > HOT_COLUMNS:
-        hot = _frequent(hot, np.count_nonzero(sample, axis=0))
-    return _sparse_layout(sample, hot, centred)
+    return _sparse_layout(sample, np.arange(columns), np.count_nonzero(sample, axis=0), centred)
 
 
 def _sparse_cost(nonzeros: float, columns: int) -> float:
     """A sparse multiply-add loads its own operand, where six dense ones share theirs."""
-    return 4 + nonzeros * (2 if columns <= L1_COLUMNS else 5)
+    return 4 + nonzeros * (1.5 if columns <= HOT_COLUMNS else 4)
 
 
-def _frequent(columns: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    order = np.argsort(-counts, kind="stable")[: HOT_COLUMNS // 2]
-    return np.sort(columns[order[counts[order] > 1]])
-
-
-def _sparse_layout(sample: Matrix, hot: np.ndarray, centred: bool) -> Layout:
+def _sparse_layout(sample: Matrix, hot: np.ndarray, counts: np.ndarray, centred: bool) -> Layout:
+    """`hot` are the candidates, and `counts` their non-zeros in the sample."""
+    if sample.shape[1] > HOT_COLUMNS:
+        order = np.argsort(-counts, kind="stable")[:HOT_COLUMNS]
+        hot = np.sort(hot[order[counts[order] > max(1, HOT_SHARE * sample.shape[0])]])
+    else:
+        hot = np.arange(sample.shape[1])
     values = sample[:, hot].toarray() if sp.issparse(sample) else sample[:, hot]
     centre = column_medians(values) if centred else np.zeros(len(hot))
     order = np.argsort(centre == 0, kind="stable")

@@ -1,28 +1,40 @@
 """Kernel entries on the CPU: sizes the buffers, and hands the tasks to a team."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpukernel.ops.base import Points, Precision, Variables, one_segment, sizes_of, starts_of
 from gpukernel.ops.cpu import blocks, products, team
+from gpukernel.ops.cpu.panels import PANEL, STRIP, Sheets, Sources
 from gpukernel.ops.cpu.products import Targets
 from gpukernel.ops.cpu.table import CpuTable
-from gpukernel.ops.cpu.tiles import PANEL, STRIP, Panels, Sources
 from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned
 from gpukernel.ops.link import Link
 
 # Panels that outgrow the shared cache are no quicker to read back than to pack again.
 KEEP_BYTES = 16 * 2**20
+SHEET_ROWS = 1024  # Rows that share an index, and so the cost of looking up a cold column.
 DEAR_COLUMNS = 48  # From here on, one dense row at a time is limited by reading the panels.
+
+
+class Shape(NamedTuple):
+    """The last four fields of `Sheets`, and what a slot takes."""
+
+    size: int
+    posting_size: int
+    buckets: int
+    depth: int
+    bytes: int
 
 
 @dataclass
 class PackedTargets:
     table: CpuTable
     targets: Targets
-    cold_entries: int  # The most in one panel.
-    panels: Panels | None  # Kept ones, once they are packed.
+    shape: Shape
+    sheets: Sheets | None  # Kept ones, once they are packed.
 
 
 class CpuPoints(Points):
@@ -34,31 +46,26 @@ class CpuPoints(Points):
         self.entry_cost = (table.cost + 12) * 0.25 / self.lanes
         self.cache = np.empty(0, precision)
 
-    def _cold_entries(self, rows: np.ndarray, starts: np.ndarray) -> int:
-        """The most cold entries in any run of a panel's length."""
+    def _shape(self, rows: np.ndarray) -> Shape:
+        """How to cut these rows into sheets."""
+        hot = (self.table.layout.width + 1) * self.span
         if not self.table.data.sparse or self.table.cold_lengths is None or not len(rows):
-            return 0
-        totals = starts_of(self.table.cold_lengths[rows])
-        span = min(self.span, len(rows))
-        return int((totals[span:] - totals[:-span]).max())
+            return Shape(hot, 0, 0, 1, hot * self.itemsize)
+        depth = min(SHEET_ROWS // self.span, -(-len(rows) // self.span))
+        totals, length = starts_of(self.table.cold_lengths[rows]), min(depth * self.span, len(rows))
+        cold = int((totals[length:] - totals[:-length]).max()) + 1
+        size = depth * hot + -(-cold // self.lanes) * self.lanes
+        return Shape(size, 3 * cold + 1, cold, depth, size * self.itemsize + 12 * cold)
 
-    def _panel_sizes(self, cold: int) -> tuple[int, int, int]:
-        """The last three fields of `Panels`. Half-empty buckets keep the chains short."""
-        size = (self.table.layout.width + 1) * self.span + -(-cold // self.lanes) * self.lanes
-        return size, 5 * cold, 2 * cold
+    def _sheets(self, slots: int, shape: Shape) -> Sheets:
+        values = aligned(slots * shape.size, self.dtype)
+        postings = np.empty(slots * shape.posting_size, np.int32)
+        return Sheets(values, postings, shape.size, shape.posting_size, shape.buckets, shape.depth)
 
-    def _panel_bytes(self, cold: int) -> int:
-        size, chain_size, _ = self._panel_sizes(cold)
-        return size * self.itemsize + 4 * chain_size
-
-    def _panels(self, slots: int, cold: int) -> Panels:
-        size, chain_size, buckets = self._panel_sizes(cold)
-        values, chains = aligned(slots * size, self.dtype), np.empty(slots * chain_size, np.int32)
-        return Panels(values, chains, size, chain_size, buckets)
-
-    def _scratch(self, threads: int) -> np.ndarray:
+    def _scratch(self, threads: int, shape: Shape) -> np.ndarray:
         staging = 0 if self.table.data.sparse else self.lanes * self.table.layout.width
-        return aligned(threads * (STRIP * self.span + staging), self.dtype).reshape(threads, -1)
+        size = STRIP * shape.depth * self.span + staging
+        return aligned(threads * size, self.dtype).reshape(threads, size)
 
     def _empty_sources(self, count: int, entries: int) -> Sources:
         sparse = self.table.data.sparse
@@ -67,11 +74,12 @@ class CpuPoints(Points):
         return Sources(values, np.empty(count, self.dtype), bounds, np.empty(entries, np.int32))
 
     def targets(self, rows: np.ndarray, starts: np.ndarray, keep_bytes: int) -> PackedTargets:
-        panel_starts = starts_of((sizes_of(starts) + (self.span - 1)) // self.span)
-        cold = self._cold_entries(rows, starts)
-        kept = int(panel_starts[-1]) * self._panel_bytes(cold) <= min(keep_bytes, KEEP_BYTES)
-        targets = Targets(rows, np.ascontiguousarray(starts), panel_starts, kept)
-        return PackedTargets(self.table, targets, cold, None)
+        shape = self._shape(rows)
+        length = shape.depth * self.span
+        sheet_starts = starts_of((sizes_of(starts) + (length - 1)) // length)
+        kept = int(sheet_starts[-1]) * shape.bytes <= min(keep_bytes, KEEP_BYTES)
+        targets = Targets(rows, np.ascontiguousarray(starts), sheet_starts, kept)
+        return PackedTargets(self.table, targets, shape, None)
 
     def sources(self, rows: np.ndarray) -> Sources:
         sparse = self.table.data.sparse
@@ -108,24 +116,21 @@ class CpuPoints(Points):
         matrix: np.ndarray,
         stride: int,
     ) -> None:
-        targets, ready = packed.targets, packed.panels is not None
-        count = int(targets.panel_starts[-1])
-        # Packing a panel costs about as much as one strip of entries.
-        strips = int(sizes_of(targets.panel_starts) @ sizes_of(starts)) + count * (
-            4 if ready else STRIP
-        )
-        cost = strips * self.span * (self.entry_cost + 0.02 * len(weights))
+        targets, shape, ready = packed.targets, packed.shape, packed.sheets is not None
+        count, length = int(targets.sheet_starts[-1]), shape.depth * self.span
+        # Packing a sheet costs about as much as one strip of its entries.
+        lines = int(sizes_of(targets.sheet_starts) @ sizes_of(starts))
+        lines += count * (4 if ready else STRIP)
+        cost = lines * length * (self.entry_cost + 0.02 * len(weights))
         threads = team.team_size(self.threads, count, cost)
-        panels = packed.panels or self._panels(
-            count if targets.kept else threads, packed.cold_entries
-        )
-        sums = aligned(threads * len(weights) * self.span, np.float64).reshape(threads, -1)
-        inputs = (packed.table.data, self.link, targets, panels, ready, sources)
-        outputs = (out, matrix, stride, self._scratch(threads), sums)
+        sheets = packed.sheets or self._sheets(count if targets.kept else threads, shape)
+        sums = np.empty((threads, len(weights) * length + 16))
+        inputs = (packed.table.data, self.link, targets, sheets, ready, sources)
+        outputs = (out, matrix, stride, self._scratch(threads, shape), sums)
         starts = np.ascontiguousarray(starts)
         team.run(products.sweep, threads, count, cost, *inputs, starts, weights, *outputs)
         if targets.kept:
-            packed.panels = panels
+            packed.sheets = sheets
 
     def ascend(
         self,
@@ -139,9 +144,9 @@ class CpuPoints(Points):
         if not len(batch.order):
             return batch.steps
         sizes = sizes_of(batch.starts)[batch.order]
-        size, cold = int(sizes[0]), self._cold_entries(variables.rows, batch.starts)
-        area, slots = size * blocks.padded(size, self.dtype), -(-size // self.span)
-        fitting = budget_bytes // (area * self.itemsize + slots * self._panel_bytes(cold))
+        size, shape = int(sizes[0]), self._shape(variables.rows)
+        area, slots = size * blocks.padded(size, self.dtype), -(-size // (shape.depth * self.span))
+        fitting = budget_bytes // (area * self.itemsize + slots * shape.bytes)
         cost = float(sizes @ sizes) * (self.entry_cost + 0.3)
         threads = team.team_size(min(self.threads, fitting), len(sizes), cost)
         if len(self.cache) < threads * area:
@@ -163,11 +168,11 @@ class CpuPoints(Points):
             variables.rows,
             batch,
             blocks.workspace(threads, size, self.dtype),
-            self._panels(threads * slots, cold),
+            self._sheets(threads * slots, shape),
             slots,
             sources,
             ahead,
-            self._scratch(threads),
+            self._scratch(threads, shape),
             self.cache[: threads * area].reshape(threads, area),
         )
         return batch.steps

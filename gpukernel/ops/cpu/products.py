@@ -5,28 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukernel.ops.cpu.jit import entry, inner
+from gpukernel.ops.cpu.panels import PANEL, STRIP, Sheets, Sources, pack, read_source
 from gpukernel.ops.cpu.table import Rows, segment_of
 from gpukernel.ops.cpu.team import claim
-from gpukernel.ops.cpu.tiles import PANEL, STRIP, Panels, Sources, entries, pack, read_source
-from gpukernel.ops.cpu.vector import accumulate, fma, full, get, lanes, load, put, store
+from gpukernel.ops.cpu.tiles import cold_dots, entries
+from gpukernel.ops.cpu.vector import accumulate, fma, full, get, lanes, load, put
 from gpukernel.ops.link import Link
 
 
 class Targets(NamedTuple):
-    """Segments of rows, cut into panels. Unless `kept`, each thread packs its own slot anew."""
+    """Segments of rows, cut into sheets. Unless `kept`, each thread packs its own slot anew."""
 
     members: np.ndarray
     starts: np.ndarray
-    panel_starts: np.ndarray
+    sheet_starts: np.ndarray
     kept: bool
-
-
-@inner
-def _locate(targets: Targets, panel: int, span: int) -> tuple[int, int, int]:
-    """A panel's segment, and the range of targets in it."""
-    segment = segment_of(targets.panel_starts, panel)
-    first = targets.starts[segment] + (panel - targets.panel_starts[segment]) * span
-    return segment, first, min(first + span, targets.starts[segment + 1])
 
 
 @entry
@@ -41,6 +34,54 @@ def gather(
             read_source(rows, link, index[j], sources, j)
 
 
+@inner
+def sheet_entries(
+    rows: Rows,
+    link: Link,
+    sheets: Sheets,
+    slot: int,
+    size: int,
+    sources: Sources,
+    begin: int,
+    end: int,
+    tiles: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+    out: np.ndarray,
+    stride: int,
+    exact: bool,
+) -> None:
+    """The entries of sources `begin` to `end` - 1 and a sheet of `size` targets.
+
+    With a `stride` they go to out[(source - begin) * stride + target], in whole panels unless
+    `exact`. Without, each row of `weights` adds its sums to a sheet's length of `sums`.
+    """
+    span, outputs, cold = PANEL * lanes(tiles), len(weights), sheets.buckets > 0
+    panels = (size + span - 1) // span
+    for j in range(begin, end, STRIP):
+        count = min(STRIP, end - j)
+        if cold:
+            cold_dots(rows, sheets, slot, panels, sources, j, count, tiles)
+        for p in range(panels):
+            panel = sheets.values[slot * sheets.size + p * (rows.width + 1) * span :]
+            tile, own = tiles[p * STRIP * span :], sums[p * span :]
+            to, step = out[(j - begin) * stride + p * span :], stride
+            staged = (exact and size < (p + 1) * span) if stride else outputs > 1
+            if staged:
+                to, step = tile, span
+            line = weights[0] if outputs else tile
+            entries(rows, link, panel, cold, sources, j, count, tile, line, own, to, step)
+            for output in range(outputs if staged else 0):
+                total, line = full(tile, 0, PANEL), weights[output]
+                for k in range(count):
+                    total = fma(load(tile, k * span, PANEL), get(line, j + k), total)
+                accumulate(own, output * sheets.depth * span, total)
+            for k in range(count if staged and stride else 0):
+                at = (j - begin + k) * stride + p * span
+                for lane in range(size - p * span):
+                    put(out, at + lane, get(tile, k * span + lane))
+
+
 @entry
 def sweep(
     tickets: np.ndarray,
@@ -48,7 +89,7 @@ def sweep(
     rows: Rows,
     link: Link,
     targets: Targets,
-    panels: Panels,
+    sheets: Sheets,
     packed: bool,
     sources: Sources,
     source_starts: np.ndarray,
@@ -59,42 +100,35 @@ def sweep(
     scratch: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """For each panel, add its weighted sums to `out` and, if `stride`, its entries to `matrix`.
+    """For each sheet, add its weighted sums to `out` or, if `stride`, put its entries in `matrix`.
 
-    A thread's row of `scratch` holds a tile and the staging for `pack`; its row of `sums` holds a
-    panel for each row of `weights`.
+    A thread's row of `scratch` holds a sheet's tiles, then the staging for `pack`; its row of
+    `sums` holds a sheet's length for each row of `weights`.
     """
-    span, outputs = PANEL * lanes(scratch), len(weights)
-    tile, staging, totals = scratch[thread], scratch[thread, STRIP * span :], sums[thread]
+    length = sheets.depth * PANEL * lanes(scratch)
+    tiles, staging, totals = scratch[thread], scratch[thread, STRIP * length :], sums[thread]
     while True:
-        first_panel, last_panel = claim(tickets, thread)
-        if first_panel == last_panel:
+        first_sheet, last_sheet = claim(tickets, thread)
+        if first_sheet == last_sheet:
             return
-        for panel in range(first_panel, last_panel):
-            segment, first, last = _locate(targets, panel, span)
+        for sheet in range(first_sheet, last_sheet):
+            segment = segment_of(targets.sheet_starts, sheet)
+            first = targets.starts[segment] + (sheet - targets.sheet_starts[segment]) * length
+            size = min(length, targets.starts[segment + 1] - first)
             begin, end = source_starts[segment], source_starts[segment + 1]
-            slot = panel if targets.kept else thread
+            slot = sheet if targets.kept else thread
             if not packed and (targets.kept or begin < end):
-                pack(rows, link, targets.members[first:last], panels, slot, staging)
-            for k in range(outputs * span):
+                pack(rows, link, targets.members[first : first + size], sheets, slot, staging)
+            if begin == end:
+                continue
+            for k in range(len(weights) * length):
                 put(totals, k, 0.0)
-            for j in range(begin, end, STRIP):
-                count = min(STRIP, end - j)
-                entries(rows, link, panels, slot, sources, j, count, tile, tile, span)
-                for output in range(outputs):
-                    total, row = full(tile, 0, PANEL), weights[output]
-                    for k in range(count):
-                        total = fma(load(tile, k * span, PANEL), get(row, j + k), total)
-                    accumulate(totals, output * span, total)
-                for k in range(count if stride else 0):
-                    to = (j + k) * stride + first
-                    if last - first == span:
-                        store(matrix, to, load(tile, k * span, PANEL))
-                    else:
-                        for lane in range(last - first):
-                            put(matrix, to + lane, get(tile, k * span + lane))
-            for output in range(outputs):
-                line = out[output]
-                for lane in range(last - first):
-                    total_ = get(line, first + lane) + get(totals, output * span + lane)
-                    put(line, first + lane, total_)
+            to = matrix[begin * stride + first :]
+            sheet_entries(
+                rows, link, sheets, slot, size, sources, begin, end, tiles, weights, totals, to,
+                stride, np.bool_(True),
+            )  # fmt: skip
+            for output in range(len(weights)):
+                line, own = out[output, first:], totals[output * length :]
+                for k in range(size):
+                    put(line, k, get(line, k) + get(own, k))

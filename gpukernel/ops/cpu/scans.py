@@ -112,18 +112,32 @@ def mark_largest(
     for segment in range(len(starts) - 1):
         a, z = starts[segment], starts[segment + 1]
         bar = _threshold(scores[a:z], count, maxima) if z - a > count else -np.inf
-        room = count + count // 4
-        for k in range(a, z):
-            if get(scores, k) > bar and room:
-                marks[k] = True
-                room -= 1
-        room -= count // 4
-        for k in range(a, z if bar > -np.inf else a):
-            if room <= 0:
-                break
-            if get(scores, k) == bar:
-                marks[k] = True
-                room -= 1
+        # Scores above the bar go first, so that ties at it cannot crowd them out.
+        room = _mark(scores[a:z], np.nextafter(bar, np.inf), np.inf, count + count // 4, marks[a:])
+        if bar > -np.inf:
+            _mark(scores[a:z], bar, bar, room - count // 4, marks[a:])
+
+
+@inner
+def _mark(scores: np.ndarray, low: float, high: float, room: int, marks: np.ndarray) -> int:
+    """Mark the first `room` scores from `low` to `high`, and return the room that is left."""
+    width = 2 * lanes(scores)
+    for first in range(0, len(scores), width):
+        if room <= 0:
+            break
+        if first + width > len(scores) or largest(load(scores, first, 2)) >= low:
+            for k in range(first, min(first + width, len(scores))):
+                hit = (get(scores, k) >= low) & (get(scores, k) <= high) & (room > 0)
+                put(marks, k, get(marks, k) | hit)
+                room -= hit
+    return room
+
+
+@entry
+def bar_unless(allowed: np.ndarray, scores: np.ndarray) -> None:
+    for line in scores:
+        for k in range(len(allowed)):
+            put(line, k, get(line, k) if get(allowed, k) else -np.inf)
 
 
 @entry
