@@ -10,7 +10,7 @@ from gpukernel.ops.cpu.table import Rows, segment_of
 from gpukernel.ops.cpu.team import claim
 from gpukernel.ops.cpu.tiles import cold_dots, entries
 from gpukernel.ops.cpu.vector import accumulate, fma, full, get, lanes, load, put
-from gpukernel.ops.link import Link
+from gpukernel.ops.link import EXP2, Link
 
 
 class Targets(NamedTuple):
@@ -70,7 +70,12 @@ def sheet_entries(
             if staged:
                 to, step = tile, span
             line = weights[0] if outputs else tile
-            entries(rows, link, panel, cold, sources, j, count, tile, line, own, to, step)
+            job = panel, cold, sources, j, count, tile, line, own, to
+            if link.function == EXP2 and not step:
+                # With these constants, LLVM gives the commonest case loops without branches.
+                entries(rows, np.int64(EXP2), link.degree, *job, np.int64(0))
+            else:
+                entries(rows, link.function, link.degree, *job, step)
             for output in range(outputs if staged else 0):
                 total, line = full(tile, 0, PANEL), weights[output]
                 for k in range(count):

@@ -24,19 +24,19 @@ from gpukernel.ops.cpu.vector import (
     put,
     store,
 )
-from gpukernel.ops.link import EXP2, POWER, Link
+from gpukernel.ops.link import EXP2, POWER
 
 RUN = 96  # Columns in one float32 sum. Much longer runs lose a gap of 1e-3 on wide rows.
 _TWO_LOG2_E = 2 / math.log(2)
 
 
 @inline
-def _finish(link: Link, t: Any, one: Any) -> Any:
-    if link.function == EXP2:
+def _finish(function: int, degree: int, t: Any, one: Any) -> Any:
+    if function == EXP2:
         return exp2(t)
-    if link.function != POWER:
+    if function != POWER:
         return one - 2 / (exp2(minimum(t * _TWO_LOG2_E, 60)) + one)
-    value, degree = one, link.degree
+    value = one
     while degree:
         if degree & 1:
             value = value * t
@@ -75,7 +75,8 @@ def cold_dots(
 @inline
 def entries(
     rows: Rows,
-    link: Link,
+    function: int,
+    degree: int,
     panel: np.ndarray,
     cold: bool,
     sources: Sources,
@@ -104,7 +105,7 @@ def entries(
             for at in range(get(sources.bounds, bound), get(sources.bounds, bound + 1)):
                 column = load(panel, get(sources.columns, at) * span, PANEL)
                 t = fma(column, get(sources.values, at), t)
-            value = _finish(link, t, full(tile, 1, PANEL))
+            value = _finish(function, degree, t, full(tile, 1, PANEL))
             if stride:
                 store(out, j * stride, value)
             else:
@@ -119,7 +120,7 @@ def entries(
         for j in range(count):
             # The offsets are summed first, so that K(x, z) and K(z, x) round alike.
             u = load(tile, j * span + lane, PART) + (offsets + get(sources.offsets, first + j))
-            entry = _finish(link, u, full(tile, 1, PART))
+            entry = _finish(function, degree, u, full(tile, 1, PART))
             if stride:
                 store(out, j * stride + lane, entry)
             else:
