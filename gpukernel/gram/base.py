@@ -27,6 +27,7 @@ class Gram(ABC):
     cost: float  # Multiply-adds per entry, or their equivalent in time.
     row_bytes: float  # What an expansion holds for each of its rows.
     positive: bool = False  # Known to be positive semi-definite.
+    inexact: Array | None = None  # Of a `coded` twin: the rows that the rounding changed.
     constant_diagonal: bool = False
     explicit: bool = False  # A product costs rows + columns, not rows x columns.
 
@@ -63,6 +64,13 @@ class Gram(ABC):
     def at(self, precision: Precision) -> Self:
         """This matrix in another precision, if it can have it. The data is shared."""
         return self
+
+    def coded(self, *, exact: bool) -> "Gram | None":
+        """A quicker twin on rounded rows, if the device has one. It marks `inexact` rows.
+
+        With `exact`, only if the rounding looks likely to change no row.
+        """
+        return None
 
     def on(self, ops: Ops, budget_bytes: int) -> Self:
         """This matrix with other threads of the same device, and a share of the budget."""

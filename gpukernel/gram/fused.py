@@ -82,6 +82,12 @@ class FusedGram(Gram):
         other.precision, other.points = precision, self.ops.points(self.table, self.link, precision)
         return other
 
+    def coded(self, *, exact: bool) -> Gram | None:
+        if self.explicit or self.at(np.float32).precision is not np.float32:
+            return None
+        table = self.table.coded(self.link, exact=exact, budget_bytes=self.budget_bytes // 4)
+        return None if table is None else CodedGram(self, table)
+
     def on(self, ops: Ops, budget_bytes: int) -> Self:
         other = super().on(ops, budget_bytes)
         other.points = ops.points(self.table, self.link, self.precision)
@@ -129,3 +135,19 @@ class FusedGram(Gram):
     def ascend(self, variables: Variables, goals: np.ndarray, limits: np.ndarray) -> np.ndarray:
         diagonal = self.diagonal[variables.rows]
         return self.points.ascend(variables, diagonal, goals, limits, self.budget_bytes * 5 // 8)
+
+
+class CodedGram(FusedGram):
+    """As good as float32 between rows that are not `inexact`, and only a guide for the others."""
+
+    def __init__(self, plain: FusedGram, table: Table) -> None:
+        self.__dict__ = dict(vars(plain), roughness=plain.roughness, diagonal=plain.diagonal)
+        self.plain, self.table, self.cost, self.inexact = plain, table, table.cost, table.inexact
+        self.precision = np.float32
+        self.points = self.ops.points(table, self.link, np.float32)
+
+    def at(self, precision: Precision) -> Any:
+        return self if precision is np.float32 else self.plain.at(precision)
+
+    def coded(self, *, exact: bool) -> Gram | None:
+        return None

@@ -80,6 +80,14 @@ class Table(ABC):
     rows: int
     columns: int
     cost: float  # Multiply-adds that one dot product takes, or their equivalent in time.
+    inexact: Array | None = None  # Of a `coded` table: the rows that the rounding changed.
+
+    def coded(self, link: Link, *, exact: bool, budget_bytes: int) -> "Table | None":
+        """These rows rounded to a form that float32 `Points` multiply quicker, if there is one.
+
+        With `exact`, only if the rounding looks likely to change no row.
+        """
+        return None
 
     def origin(self) -> "Table":
         """A table `like` this one, with one row of zeros."""

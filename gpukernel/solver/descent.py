@@ -30,6 +30,16 @@ WORTH_SHRINKING = 0.7  # The largest share of variables that may remain.
 VIOLATORS = 1 / 32  # The share of a block that each side's worst violators get.
 
 
+def whole_rows(gram: Gram, problems: int) -> int:
+    """The size up to which a problem is solved as one block.
+
+    That keeps each entry, but takes a single thread. So it goes further if the entries are dear
+    and other problems can use the other threads.
+    """
+    further = gram.cost >= gram.ops.dear_cost / 2 and problems >= 8
+    return min(gram.ops.whole_rows * (5 if further else 2) // 2, gram.largest_block)
+
+
 class Descent:
     def __init__(
         self,
@@ -42,7 +52,7 @@ class Descent:
         """`on_round` gets the variables in play, their problems' gaps, and how deep they lie."""
         self.gram, self.ops, self.ledger, self.twins = gram, gram.ops, ledger, twins
         self.block_rows = min(self.ops.block_rows, gram.largest_block * 3 // 4)
-        self.whole_rows = min(self.ops.whole_rows, gram.largest_block)
+        self.whole_rows = whole_rows(gram, len(ledger.steps))
         self.on_round = on_round
 
     def run(self, variables: Variables, goals: np.ndarray, depth: int = 0) -> Scan:

@@ -5,6 +5,9 @@ outside it remembers its slack and an *odometer*: the length that w and the bias
 By Cauchy-Schwarz its output has since moved by at most sqrt(K(x, x)) |dw| + |dbias|, so it is
 looked at again only once that could have used up its slack. This needs a positive semi-definite
 kernel, and one group of variables that starts at zero.
+
+A *screen*, a quicker matrix on rounded rows, may do the searching. It proves nothing: once it
+finds no more violators, every row that it has judged is evaluated again with the real matrix.
 """
 
 import math
@@ -21,13 +24,17 @@ BAND = 0.1  # Of the targets' half range: rows with less slack join, and early s
 FEW = 0.02  # Violators, as a share of the active set, below which it is solved to the goal.
 BATCH = 0.2  # The share of all rows that is looked at again first.
 IDLE = 0.25  # The share of the active set that may be idle before those rows are let go.
+REACH = 0.05  # The share of the odometer by which a screen expects outputs to move.
 FULL = 0.85  # The share of the kept matrix's rows at which support vectors have outgrown it.
 
 
 class Growth:
     """One problem. Its bookkeeping is on the host; the kept matrix is on the device."""
 
-    def __init__(self, gram: Gram, variables: Variables, ledger: Ledger) -> None:
+    def __init__(
+        self, gram: Gram, screen: Gram | None, variables: Variables, ledger: Ledger
+    ) -> None:
+        self.screen = screen
         self.gram, self.ops, self.variables, self.ledger = gram, gram.ops, variables, ledger
         host, size = self.ops.host, len(variables.b)
         self.b, self.g = host(variables.b), host(variables.g)
@@ -41,6 +48,7 @@ class Growth:
         # When each row was last evaluated, as its allowance then; and its slack plus that.
         self.seen_at, self.lasts = np.zeros(size), np.full(size, -np.inf)
         self.fresh = np.zeros(size, bool)
+        self.guessed = np.zeros(size, bool)  # Last evaluated by the screen.
         self.band = 0.0
 
     def run(self, goal: float) -> np.ndarray:
@@ -104,6 +112,13 @@ class Growth:
         if len(new):
             self.gram.fill(self._rows(self.members), self._rows(new), self.K[:size, old:size])
             self.ops.mirror(self.K, old, size)
+        if self.guessed[new].any():
+            b = self.ops.array(self.b[self.members[:old]])
+            g = self.ops.host(self.ops.xp.einsum("ij,j->i", self.K[old:size, :old], b))
+            g, self.guessed[new] = g - self.target[new], False
+            if np.median(abs(g - self.g[new])) > 2 * self.band:
+                self.screen = None
+            self.g[new] = g
 
     def _optimise(self, goal: float) -> None:
         members, ops, size = self.members, self.ops, len(self.members)
@@ -148,7 +163,8 @@ class Growth:
         """Bring rows' gradients up to date. Returns how many violate."""
         support = self.members[self.b[self.members] != 0]
         weights = self.ops.array(self.b[support])[None]
-        sums = self.gram.product(self._rows(batch), self._rows(support), weights)
+        sums = (self.screen or self.gram).product(self._rows(batch), self._rows(support), weights)
+        self.guessed[batch] = self.screen is not None
         self.g[batch] = self.ops.host(sums[0]) - self.target[batch]
         return int((self._remember(batch) < 0).sum())
 
@@ -157,13 +173,22 @@ class Growth:
         size = int(max(BATCH * len(self.b), len(self.members)))
         while True:
             allowance = self._allowance()
-            doubtful = (self.lasts < allowance).nonzero()[0]
+            if self.screen is None:
+                doubtful = ((self.lasts < allowance) | self.guessed).nonzero()[0]
+            else:
+                reach = self.seen_at + REACH * (allowance - self.seen_at)
+                doubtful = (self.lasts < reach).nonzero()[0]
             last = len(doubtful) <= 1.3 * size
             if not last:
                 since = allowance[doubtful] - self.seen_at[doubtful]
-                risk = (self.lasts[doubtful] - self.seen_at[doubtful]) / (since + 1e-300)
+                risk = (self.lasts[doubtful] - self.seen_at[doubtful]) / (
+                    since + self.band + 1e-300
+                )
                 doubtful = np.sort(doubtful[np.argpartition(risk, size)[:size]])
             violators = self._evaluate(doubtful) if len(doubtful) else 0
+            if self.screen is not None and tight and violators < FEW * len(self.members) / 4:
+                self.screen = None  # What is left is within the screen's own error.
+                return violators or self._review(tight)
             if violators or last or not tight or self.ledger.monitor.expired:
                 return violators
             size *= 2
@@ -177,7 +202,7 @@ class Growth:
         return fresh if len(fresh) <= room else fresh[np.argsort(slack, kind="stable")[:room]]
 
     def _settle(self) -> np.ndarray:
-        stale = ~self.fresh
+        stale, self.lasts[self.guessed] = ~self.fresh | self.guessed, -np.inf
         stale[self.members] = False
         slack = np.maximum(self.lasts - self._allowance(), -1e100)[stale] - self.epsilon
         self.g[stale] = np.where(self.can_rise[stale], slack, -slack) - self.bias

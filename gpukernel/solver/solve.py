@@ -6,16 +6,18 @@ from gpukernel.gram import EPSILON, Gram
 from gpukernel.ops import Array, Ops, Scan, Variables, sizes_of
 from gpukernel.solver.audit import Audit
 from gpukernel.solver.blocks import improve
-from gpukernel.solver.descent import Descent
+from gpukernel.solver.descent import Descent, whole_rows
 from gpukernel.solver.gradients import gradient_at
 from gpukernel.solver.growth import Growth
 from gpukernel.solver.monitor import Ledger, Monitor
 from gpukernel.solver.program import Program, Solution, biases_of, gaps_of
+from gpukernel.solver.seeding import seeded
 from gpukernel.solver.stall import segment_sums
 
 AIM = 0.85  # The share of `tol` to descend to, which leaves room for what the audit finds.
 AUDITS = 3  # In one precision.
 TIGHTEST_SINGLE = 5e-5  # For a much smaller gap, float32 only opens and float64 finishes.
+SAMPLE_DEPTH = 0.01  # How far a sample is solved, as a share of its first gap.
 SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
 # On tiny problems a much smaller gap costs microseconds, and frees the answer from the path to it.
 TINY_ROWS, TINY_GAP = 128, 1e-9
@@ -67,7 +69,16 @@ class _Run:
         return typical * EPSILON[np.float32] < max(self.tol, 1e-4)
 
     def solve(self) -> Scan:
+        if self.gram.precision is np.float32:
+            coded = self.gram.coded(exact=True)
+            self.gram = (
+                coded
+                if coded and coded.inexact is not None and not coded.inexact.any()
+                else self.gram
+            )
         if self.program.start is not None:
+            if (start := seeded(self.gram, self.program, self._solve_sample)) is not None:
+                self.variables.b = self.ops.array(start)
             self._recompute()
         if self.gram.precision is np.float32:
             rough = max(AIM * self.tol, TIGHTEST_SINGLE)
@@ -85,6 +96,16 @@ class _Run:
             self._open(AIM * self.tol)
         return self._certified() or self.ops.scan(self.variables)
 
+    def _solve_sample(self, sample: Program) -> np.ndarray:
+        run = _Run(self.gram, sample, self.tol, self.monitor)
+        if (start := seeded(run.gram, sample, self._solve_sample)) is not None:
+            run.variables.b = self.ops.array(start)
+        run._recompute()
+        gaps = gaps_of(self.ops.scan(run.variables), sample.groups)
+        descent = Descent(run.gram, run.ledger, twins=sample.twins)
+        descent.run(run.variables, np.maximum(SAMPLE_DEPTH * gaps, self.tol))
+        return self.ops.host(run.variables.b)
+
     def _recompute(self, mask: Array | None = None) -> None:
         """Compute gradients afresh: all of them, or those under a mask that covers the stale."""
         v = self.variables
@@ -98,16 +119,22 @@ class _Run:
         """Grow the problems that gain by it."""
         gram, v = self.gram, self.variables
         dear = gram.positive and not gram.explicit and gram.cost >= self.ops.dear_cost
-        problems = (self.sizes > self.ops.whole_rows).nonzero()[0]
+        problems = (self.sizes > whole_rows(gram, len(self.sizes))).nonzero()[0]
         if not (dear and len(problems) and v.groups == 1 and self.program.start is None):
             return
         workers = self.ops.threads if len(problems) >= 2 * self.ops.threads else 1
         problems = problems[np.argsort(-self.sizes[problems], kind="stable")]
+        screen = gram.coded(exact=False) if gram.precision is np.float32 else None
         stale = self.stale = self.ops.zeros(len(v.b), "bool")
 
         def grow(ops: Ops, k: int) -> None:
             p, part = int(problems[k]), gram.on(ops, gram.budget_bytes // workers)
-            growth = Growth(part, v.problems(p, p + 1), self.ledger.of(p))
+            growth = Growth(
+                part,
+                screen and screen.on(ops, part.budget_bytes),
+                v.problems(p, p + 1),
+                self.ledger.of(p),
+            )
             stale[v.starts[p] : v.starts[p + 1]] = ops.array(growth.run(goal))
 
         self.ops.share(grow, len(problems), workers)

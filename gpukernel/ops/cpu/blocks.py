@@ -87,7 +87,7 @@ def ascend_stored(
         if not _has_margin(block):
             block = np.zeros((len(block), padded(len(block), block.dtype)), block.dtype)
             block[:, : len(block)] = blocks[problem]
-        _ascend_stored(*flat(block), batch, problem, workspace(1, len(block), block.dtype))
+        ascend_one(*flat(block), batch, problem, workspace(1, len(block), block.dtype))
     return batch.steps
 
 
@@ -123,9 +123,7 @@ def _begin(batch: Batch, problem: int, space: Workspace, thread: int) -> tuple[B
 
 
 @entry
-def _ascend_stored(
-    K: np.ndarray, stride: int, batch: Batch, problem: int, space: Workspace
-) -> None:
+def ascend_one(K: np.ndarray, stride: int, batch: Batch, problem: int, space: Workspace) -> None:
     block, state = _begin(batch, problem, space, np.int64(0))
     for k in range(len(block.b)):
         state.places[k] = k * stride

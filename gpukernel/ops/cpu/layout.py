@@ -1,7 +1,7 @@
 """Chooses how the CPU stores rows, from a sample of their values.
 
 The choice ignores the container, so narrow data gives the same bits whether it comes sparse or
-dense.
+dense. Costs are in dense multiply-adds per kernel entry.
 """
 
 from dataclasses import dataclass
@@ -10,11 +10,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from gpukernel.ops.base import Matrix
+from gpukernel.ops.cpu.codes import Code, choose_code
 from gpukernel.ops.sample import column_medians, sample_rows
 
-NARROW = 512  # Up to this many columns, sparse input is judged exactly as dense input is.
-HOT_COLUMNS = 128  # A sheet of so many stays in a core's cache. Narrower tables are all hot.
+NARROW = 1024  # Up to this many columns, sparse input is judged exactly as dense input is.
+L1_COLUMNS = 128  # The busiest of so many stay in the L1 cache. Narrower tables are all hot.
+HOT_COLUMNS = 4096
 HOT_SHARE = 1 / 20  # A column in this share of the rows is quicker to read whole than to look up.
+COLD_PRODUCT = 40  # One scalar multiply-add into a tile, against a vector's worth of dense ones.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Layout:
     cost: float
     width: int  # The columns that a panel holds.
     places: np.ndarray | None = None  # Sparse: 1 + each column's place in a panel, or 0 if cold.
+    code: Code | None = None
 
 
 def choose_layout(X: Matrix, centred: bool, budget_bytes: int) -> Layout:
@@ -32,34 +36,33 @@ def choose_layout(X: Matrix, centred: bool, budget_bytes: int) -> Layout:
     sample = sample_rows(X)
     if sp.issparse(X) and columns > NARROW and 8 * X.nnz < rows * columns:
         used, counts = np.unique(sample.indices, return_counts=True)
-        return _sparse_layout(sample, used, counts, centred)
+        return _sparse_layout(sample, used, counts / sample.shape[0], centred)
     sample = sample.toarray() if sp.issparse(sample) else sample
     centre = column_medians(sample) if centred else np.zeros(columns)
+    dense = Layout(centre, columns, columns, code=choose_code(sample, centred))
     nonzeros = np.count_nonzero(sample != centre) / len(sample)
+    cost = columns / 4 + 4 if dense.code and dense.code.slack >= 0 else columns
     too_large = not sp.issparse(X) and 24 * nonzeros * rows > budget_bytes
-    if too_large or _sparse_cost(nonzeros, columns) >= columns:
-        return Layout(centre, columns, columns)
-    return _sparse_layout(sample, np.arange(columns), np.count_nonzero(sample, axis=0), centred)
+    if too_large or 4 + 1.5 * nonzeros >= cost:
+        return dense
+    sparse = _sparse_layout(sample, np.arange(columns), (sample != 0).mean(axis=0), centred)
+    return sparse if sparse.cost < cost else dense
 
 
-def _sparse_cost(nonzeros: float, columns: int) -> float:
-    """A sparse multiply-add loads its own operand, where six dense ones share theirs."""
-    return 4 + nonzeros * (1.5 if columns <= HOT_COLUMNS else 4)
-
-
-def _sparse_layout(sample: Matrix, hot: np.ndarray, counts: np.ndarray, centred: bool) -> Layout:
-    """`hot` are the candidates, and `counts` their non-zeros in the sample."""
-    if sample.shape[1] > HOT_COLUMNS:
-        order = np.argsort(-counts, kind="stable")[:HOT_COLUMNS]
-        hot = np.sort(hot[order[counts[order] > max(1, HOT_SHARE * sample.shape[0])]])
-    else:
-        hot = np.arange(sample.shape[1])
+def _sparse_layout(sample: Matrix, used: np.ndarray, shares: np.ndarray, centred: bool) -> Layout:
+    """`shares` are the shares of the sample's rows that have a value in the columns `used`."""
+    rows, columns = sample.shape
+    order = np.argsort(-shares, kind="stable")
+    count = min(int((shares > max(HOT_SHARE, 1.5 / rows)).sum()), HOT_COLUMNS)
+    hot, cold = np.sort(used[order[:count]]), shares[order[count:]]
+    if columns <= L1_COLUMNS:
+        hot, cold = np.arange(columns), cold[:0]
     values = sample[:, hot].toarray() if sp.issparse(sample) else sample[:, hot]
     centre = column_medians(values) if centred else np.zeros(len(hot))
     order = np.argsort(centre == 0, kind="stable")
-    places = np.zeros(sample.shape[1], np.int16)
+    places = np.zeros(columns, np.int16)
     places[hot[order]] = 1 + np.arange(len(hot))
-    stored = sample.nnz if sp.issparse(sample) else np.count_nonzero(sample)
-    nonzeros = stored - np.count_nonzero(values) + np.count_nonzero(values != centre)
-    cost = _sparse_cost(nonzeros / sample.shape[0], sample.shape[1])
+    # A sparse multiply-add loads its own operand, where six dense ones share theirs.
+    cost = 4 + np.count_nonzero(values != centre) / rows * (1.5 if len(hot) <= L1_COLUMNS else 3)
+    cost += cold.sum() + COLD_PRODUCT * float((cold * (cold - 1 / rows)).sum())
     return Layout(centre[order[: np.count_nonzero(centre)]], cost, len(hot), places)

@@ -16,6 +16,8 @@ from gpukernel.ops.link import Link
 # Panels that outgrow the shared cache are no quicker to read back than to pack again.
 KEEP_BYTES = 16 * 2**20
 SHEET_ROWS = 1024  # Rows that share an index, and so the cost of looking up a cold column.
+SHEET_BYTES = 2**19  # Of hot columns, which should stay in the L2 cache.
+EAGER_ROWS = 1280  # A lone block up to this size uses most of its rows, so a team computes them.
 DEAR_COLUMNS = 48  # From here on, one dense row at a time is limited by reading the panels.
 
 
@@ -40,6 +42,10 @@ class PackedTargets:
 class CpuPoints(Points):
     def __init__(self, table: CpuTable, link: Link, precision: Precision, threads: int) -> None:
         self.table, self.link, self.dtype, self.threads = table, link, precision, threads
+        if table.data.coded and table.layout.code:
+            # The link's argument is then scale * (the sum that `CpuTable.coded` names) + constant.
+            scale = (link.scale * table.layout.code.step) ** 2 / 2
+            self.link = link._replace(scale=scale, constant=2 * link.constant)
         self.itemsize = np.dtype(precision).itemsize
         self.lanes = REGISTER_BYTES // self.itemsize
         self.span = PANEL * self.lanes
@@ -48,10 +54,11 @@ class CpuPoints(Points):
 
     def _shape(self, rows: np.ndarray) -> Shape:
         """How to cut these rows into sheets."""
-        hot = (self.table.layout.width + 1) * self.span
+        hot = (self.table.data.width + 1) * self.span
         if not self.table.data.sparse or self.table.cold_lengths is None or not len(rows):
             return Shape(hot, 0, 0, 1, hot * self.itemsize)
-        depth = min(SHEET_ROWS // self.span, -(-len(rows) // self.span))
+        fitting = max(1, SHEET_BYTES // (hot * self.itemsize))
+        depth = min(SHEET_ROWS // self.span, fitting, -(-len(rows) // self.span))
         totals, length = starts_of(self.table.cold_lengths[rows]), min(depth * self.span, len(rows))
         cold = int((totals[length:] - totals[:-length]).max()) + 1
         size = depth * hot + -(-cold // self.lanes) * self.lanes
@@ -63,13 +70,13 @@ class CpuPoints(Points):
         return Sheets(values, postings, shape.size, shape.posting_size, shape.buckets, shape.depth)
 
     def _scratch(self, threads: int, shape: Shape) -> np.ndarray:
-        staging = 0 if self.table.data.sparse else self.lanes * self.table.layout.width
+        staging = 0 if self.table.data.sparse else self.lanes * self.table.data.width
         size = STRIP * shape.depth * self.span + staging
         return aligned(threads * size, self.dtype).reshape(threads, size)
 
     def _empty_sources(self, count: int, entries: int) -> Sources:
         sparse = self.table.data.sparse
-        values = np.empty(entries if sparse else count * self.table.layout.width, self.dtype)
+        values = np.empty(entries if sparse else count * self.table.data.width, self.dtype)
         bounds = np.zeros(2 * count + 1 if sparse else 0, np.int64)
         return Sources(values, np.empty(count, self.dtype), bounds, np.empty(entries, np.int32))
 
@@ -152,6 +159,9 @@ class CpuPoints(Points):
         if len(self.cache) < threads * area:
             self.cache = np.empty(0, self.dtype)  # Free the old one first.
             self.cache = aligned(threads * area, self.dtype)
+        if len(sizes) == 1 and size <= EAGER_ROWS:
+            self._ascend_eagerly(batch, variables.rows)
+            return batch.steps
 
         sparse, count = self.table.data.sparse, threads * (blocks.AHEAD + 1)
         longest = int(self.table.lengths[variables.rows].max()) if sparse else 0
@@ -176,3 +186,16 @@ class CpuPoints(Points):
             self.cache[: threads * area].reshape(threads, area),
         )
         return batch.steps
+
+    def _ascend_eagerly(self, batch: blocks.Batch, index: np.ndarray) -> None:
+        problem = batch.order[0]
+        rows = index[batch.starts[problem] : batch.starts[problem + 1]]
+        starts, stride = one_segment(len(rows)), blocks.padded(len(rows), self.dtype)
+        self.cache[: len(rows) * stride].reshape(-1, stride)[:, len(rows) :] = 0
+        unused = np.empty((0, 0), self.dtype), np.empty((0, 0))
+        self._sweep(
+            self.targets(rows, starts, 0), self.sources(rows), starts, *unused, self.cache, stride
+        )
+        blocks.ascend_one(
+            self.cache, stride, batch, problem, blocks.workspace(1, len(rows), self.dtype)
+        )

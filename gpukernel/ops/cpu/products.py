@@ -73,9 +73,9 @@ def sheet_entries(
             job = panel, cold, sources, j, count, tile, line, own, to
             if link.function == EXP2 and not step:
                 # With these constants, LLVM gives the commonest case loops without branches.
-                entries(rows, np.int64(EXP2), link.degree, *job, np.int64(0))
+                entries(rows, link, np.int64(EXP2), *job, np.int64(0))
             else:
-                entries(rows, link.function, link.degree, *job, step)
+                entries(rows, link, link.function, *job, step)
             for output in range(outputs if staged else 0):
                 total, line = full(tile, 0, PANEL), weights[output]
                 for k in range(count):

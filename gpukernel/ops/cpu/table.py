@@ -1,5 +1,6 @@
 """Rows of data on the CPU. Dense rows are read where they lie, and shifted as they are read."""
 
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,12 +14,14 @@ from gpukernel.ops.cpu.jit import entry, inner, summing
 from gpukernel.ops.cpu.layout import Layout
 from gpukernel.ops.cpu.team import claim
 from gpukernel.ops.cpu.vector import get, put
+from gpukernel.ops.link import Link
 
 
 class Rows(NamedTuple):
     """A table as compiled code sees it. One type for every layout means one compilation."""
 
     sparse: bool
+    coded: bool  # Then `columns` has each row's `width` words of codes, and its two offsets.
     width: int
     single: np.ndarray  # Dense float32 values, row after row, or empty.
     double: np.ndarray  # Dense float64 values; or sparse ones, which are already shifted.
@@ -50,7 +53,7 @@ class CpuTable(Table):
         if layout.places is None:
             values = _by_width(X.toarray() if sp.issparse(X) else X)
             unused = np.empty(0, np.int64), np.empty(0, np.int32)
-            self.data = Rows(False, layout.width, *values, layout.centre, *unused)
+            self.data = Rows(False, False, layout.width, *values, layout.centre, *unused)
         else:
             self.data = self._compress(X, layout.places)
 
@@ -70,7 +73,8 @@ class CpuTable(Table):
         shifted, stride = np.empty(size), 0 if sp.issparse(X) else self.columns
         source = (*values, stride, ends, _frozen(np.ascontiguousarray(indices)))
         _shift(*source, places, centre, np.empty(len(centre)), bounds, columns, shifted)
-        return Rows(True, self.layout.width, _NO_SINGLE, _frozen(shifted), centre, bounds, columns)
+        values = _NO_SINGLE, _frozen(shifted)
+        return Rows(True, False, self.layout.width, *values, centre, bounds, columns)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -84,6 +88,20 @@ class CpuTable(Table):
 
     def like(self, X: Matrix) -> "CpuTable":
         return CpuTable(X, self.layout, self.threads)
+
+    def coded(self, link: Link, *, exact: bool, budget_bytes: int) -> "CpuTable | None":
+        code, words = self.layout.code, -(-self.columns // 4)
+        if code is None or (exact and code.slack < 0) or 4 * words * self.rows > budget_bytes:
+            return None
+        table, codes = copy(self), np.empty((self.rows, words + 2), np.int32)
+        table.inexact, table.cost = np.empty(self.rows, bool), words + 4
+        # Twice a dot product of codes, with both rows' offsets, is -|x - z|^2 or 2 x . z in steps.
+        steps = np.rint(code.origin / code.step * (not link.stationary))
+        job = (self.data, code.origin, code.step, code.slack, link.stationary, steps)
+        outputs = codes.view(np.int8), codes, table.inexact
+        team.run(_encode, self.threads, self.rows, self._read_cost(self.rows), *job, *outputs)
+        table.data = self.data._replace(coded=True, width=words, columns=codes.reshape(-1))
+        return table
 
     def _read_cost(self, rows: int) -> float:
         return rows * (5 + 0.3 * self.cost)
@@ -204,6 +222,41 @@ def _shift(
             put(values, at, value)
             at += (get(places, column) == 0) & (value != 0)
         bounds[2 * i + 2] = at
+
+
+@entry
+def _encode(
+    tickets: np.ndarray,
+    thread: int,
+    rows: Rows,
+    origin: np.ndarray,
+    step: float,
+    slack: float,
+    stationary: bool,
+    steps: np.ndarray,
+    codes: np.ndarray,
+    words: np.ndarray,
+    inexact: np.ndarray,
+) -> None:
+    """`codes` and `words` are the same memory. `steps` is the origin, in steps."""
+    scale, width = 1 / step, words.shape[1] - 2
+    while True:
+        first, last = claim(tickets, thread)
+        if first == last:
+            return
+        for i in range(first, last):
+            words[i, width - 1], line = 0, codes[i]
+            offset = total = misses = 0
+            for k in range(rows.width):
+                value = value_at(rows.single, rows.double, i * rows.width + k) - get(origin, k)
+                nearest = np.rint(min(max(value * scale, -128.0), 127.0))
+                misses += abs(value - nearest * step) > slack
+                code, shift = np.int32(nearest), np.int32(get(steps, k))
+                put(line, k, code)
+                offset += -code * code if stationary else (2 * code + shift) * shift
+                total += code
+            # A target's codes are raised by 128 to be unsigned, which its sources take back.
+            words[i, width], words[i, width + 1], inexact[i] = offset, offset - 256 * total, misses
 
 
 @summing

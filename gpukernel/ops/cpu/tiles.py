@@ -14,6 +14,7 @@ from gpukernel.ops.cpu.panels import PANEL, PART, STRIP, Sheets, Sources, bucket
 from gpukernel.ops.cpu.table import Rows
 from gpukernel.ops.cpu.vector import (
     accumulate,
+    byte_fma,
     exp2,
     fma,
     full,
@@ -23,8 +24,9 @@ from gpukernel.ops.cpu.vector import (
     minimum,
     put,
     store,
+    whole_sum,
 )
-from gpukernel.ops.link import EXP2, POWER
+from gpukernel.ops.link import EXP2, POWER, Link
 
 RUN = 96  # Columns in one float32 sum. Much longer runs lose a gap of 1e-3 on wide rows.
 _TWO_LOG2_E = 2 / math.log(2)
@@ -75,8 +77,8 @@ def cold_dots(
 @inline
 def entries(
     rows: Rows,
+    link: Link,
     function: int,
-    degree: int,
     panel: np.ndarray,
     cold: bool,
     sources: Sources,
@@ -92,7 +94,8 @@ def entries(
 
     With a `stride`, it goes to out[j * stride + lane]. Without, it is multiplied by
     weights[first + j] and added to sums[lane]. `tile` is scratch for STRIP rows of a panel; it
-    may be `out`, and if `cold` it holds what `cold_dots` left.
+    may be `out`, and if `cold` it holds what `cold_dots` left. `function` is the link's, passed
+    apart so that a caller can make it a constant.
     """
     span, part = PANEL * lanes(tile), PART * lanes(tile)
     if rows.sparse:
@@ -105,7 +108,7 @@ def entries(
             for at in range(get(sources.bounds, bound), get(sources.bounds, bound + 1)):
                 column = load(panel, get(sources.columns, at) * span, PANEL)
                 t = fma(column, get(sources.values, at), t)
-            value = _finish(function, degree, t, full(tile, 1, PANEL))
+            value = _finish(function, link.degree, t, full(tile, 1, PANEL))
             if stride:
                 store(out, j * stride, value)
             else:
@@ -115,12 +118,24 @@ def entries(
         return
     for lane in range(0, span, part):
         columns, values = panel[lane * rows.width :], sources.values[first * rows.width :]
-        _dense_dots(columns, rows.width, values, count, tile[lane:])
-        offsets, subtotal = load(panel, rows.width * span + lane, PART), full(tile, 0, PART)
+        offsets, own = panel[rows.width * span + lane :], sources.offsets[first:]
+        if rows.coded:
+            _dense_dots(
+                np.bool_(True), columns, rows.width, values, offsets, own, count, tile[lane:]
+            )
+            for j in range(count):
+                u = whole_sum(
+                    load(tile, j * span + lane, PART), load(offsets, 0, PART), get(own, j)
+                )
+                store(tile, j * span + lane, fma(u, link.scale, link.constant))
+        else:
+            _dense_dots(
+                np.bool_(False), columns, rows.width, values, offsets, own, count, tile[lane:]
+            )
+        subtotal = full(tile, 0, PART)
         for j in range(count):
-            # The offsets are summed first, so that K(x, z) and K(z, x) round alike.
-            u = load(tile, j * span + lane, PART) + (offsets + get(sources.offsets, first + j))
-            entry = _finish(function, degree, u, full(tile, 1, PART))
+            u = load(tile, j * span + lane, PART)
+            entry = _finish(function, link.degree, u, full(tile, 1, PART))
             if stride:
                 store(out, j * stride + lane, entry)
             else:
@@ -131,26 +146,38 @@ def entries(
 
 @inline
 def _dense_dots(
-    columns: np.ndarray, width: int, S: np.ndarray, count: int, tile: np.ndarray
+    coded: bool,
+    columns: np.ndarray,
+    width: int,
+    S: np.ndarray,
+    offsets: np.ndarray,
+    own: np.ndarray,
+    count: int,
+    tile: np.ndarray,
 ) -> None:
-    """The dot products of one part of a panel with `count` rows of S, six rows at a time."""
-    span, part = PANEL * lanes(tile), PART * lanes(tile)
-    sixes = (count + 3) // 6 * 6  # One or two sources cost less singly than padded to six.
-    for begin in range(0, width, RUN):
-        end = min(begin + RUN, width)
+    """The dot products of one part of a panel with `count` rows of S, six rows at a time.
+
+    Unless `coded`, each includes the target's offset and the source's `own`.
+    """
+    span, part, run = PANEL * lanes(tile), PART * lanes(tile), width if coded else RUN
+    sixes, top = (count + 3) // 6 * 6, count - 1  # One or two sources cost less singly.
+    for begin in range(0, width, run):
+        end = min(begin + run, width)
         for j in range(0, sixes, 6):
-            row, top = j * width, (count - 1) * width
-            third, fourth = row + 2 * width, min(row + 3 * width, top)
-            fifth, sixth = min(row + 4 * width, top), min(row + 5 * width, top)
+            fourth, fifth, sixth = min(j + 3, top), min(j + 4, top), min(j + 5, top)
             a = b = c = d = e = f = full(tile, 0, PART)
+            if not (coded or begin):
+                h = load(offsets, 0, PART)
+                a, b, c = h + get(own, j), h + get(own, j + 1), h + get(own, j + 2)
+                d, e, f = h + get(own, fourth), h + get(own, fifth), h + get(own, sixth)
             for k in range(begin, end):
                 column = load(columns, k * part, PART)
-                a = fma(column, get(S, row + k), a)
-                b = fma(column, get(S, row + width + k), b)
-                c = fma(column, get(S, third + k), c)
-                d = fma(column, get(S, fourth + k), d)
-                e = fma(column, get(S, fifth + k), e)
-                f = fma(column, get(S, sixth + k), f)
+                a = _multiply_add(coded, column, get(S, j * width + k), a)
+                b = _multiply_add(coded, column, get(S, (j + 1) * width + k), b)
+                c = _multiply_add(coded, column, get(S, (j + 2) * width + k), c)
+                d = _multiply_add(coded, column, get(S, fourth * width + k), d)
+                e = _multiply_add(coded, column, get(S, fifth * width + k), e)
+                f = _multiply_add(coded, column, get(S, sixth * width + k), f)
             _keep(tile, j * span, a, begin)
             _keep(tile, (j + 1) * span, b, begin)
             _keep(tile, (j + 2) * span, c, begin)
@@ -158,10 +185,15 @@ def _dense_dots(
             _keep(tile, (j + 4) * span, e, begin)
             _keep(tile, (j + 5) * span, f, begin)
         for j in range(sixes, count):
-            a = full(tile, 0, PART)
+            a = full(tile, 0, PART) if coded or begin else load(offsets, 0, PART) + get(own, j)
             for k in range(begin, end):
-                a = fma(load(columns, k * part, PART), get(S, j * width + k), a)
+                a = _multiply_add(coded, load(columns, k * part, PART), get(S, j * width + k), a)
             _keep(tile, j * span, a, begin)
+
+
+@inline
+def _multiply_add(coded: bool, column: Any, value: float, total: Any) -> Any:
+    return byte_fma(column, value, total) if coded else fma(column, value, total)
 
 
 @inline

@@ -18,17 +18,18 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 
-def _registers() -> tuple[int, int]:
-    """The width in bytes and the number of the vector registers that Numba compiles for."""
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    if config.CPU_NAME and config.CPU_FEATURES is None:
-        features = features.replace("+avx512f", "")
-    if "+avx512f" in features:
-        return 64, 32
-    return (32, 16) if "+avx" in features else (16, 32 if "+neon" in features else 16)
+def _features() -> set[str]:
+    """What Numba compiles for. If a processor is named, nothing past AVX2 is assumed of it."""
+    listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    features = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    named = config.CPU_NAME and config.CPU_FEATURES is None
+    return features - {"avx512f", "avx512vnni", "avxvnni"} if named else features
 
 
-REGISTER_BYTES, REGISTERS = _registers()
+_FEATURES = _features()
+REGISTER_BYTES = 64 if "avx512f" in _FEATURES else 32 if "avx" in _FEATURES else 16
+REGISTERS = 32 if _FEATURES & {"avx512f", "neon"} else 16
+HAS_BYTE_PRODUCTS = ("avx512vnni" if REGISTER_BYTES == 64 else "avxvnni") in _FEATURES
 
 _INT32 = ir.IntType(32)
 
@@ -210,6 +211,53 @@ maximum, minimum = _binary(_maximum), _binary(_minimum)
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     """x * y + z."""
     return _lanewise(_fma, x, y, z)
+
+
+@intrinsic
+def byte_fma(_: Any, x: Any, word: Any, total: Any) -> Any:
+    """On the bits of float32 lanes: total + x's four unsigned bytes . word's four signed ones.
+
+    It needs HAS_BYTE_PRODUCTS and float32. Without, it only lets unreached code compile.
+    """
+
+    def emit(builder: Any, *args: Any) -> Any:
+        if not HAS_BYTE_PRODUCTS or total.bits != 32:
+            return args[2]
+        one = Vector(total.dtype, 1)
+        name = f"llvm.x86.avx512.vpdpbusd.{8 * REGISTER_BYTES}"
+        kind = ir.FunctionType(one.integers, [one.integers] * 3)
+        instruction, parts = cgutils.get_or_insert_function(builder.module, kind, name), []
+        for first in range(0, total.count, one.count):
+            order = list(range(first, first + one.count))
+            x, y, z = (builder.bitcast(_shuffle(builder, v, v, order), one.integers) for v in args)
+            parts.append(builder.call(instruction, [z, x, y]))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffle(builder, p, q, list(range(2 * p.type.count))) for p, q in pairs]
+        return builder.bitcast(parts[0], total.floats)
+
+    return _lanewise(emit, x, word, total)
+
+
+@intrinsic
+def whole_sum(_: Any, dots: Any, x: Any, y: Any) -> Any:
+    """2 dots + x + y as floats, where all three hold the bits of integers."""
+
+    def emit(builder: Any, *args: Any) -> Any:
+        a, b, c = (builder.bitcast(arg, dots.integers) for arg in args)
+        return builder.sitofp(builder.add(builder.add(a, a), builder.add(b, c)), dots.floats)
+
+    return _lanewise(emit, dots, x, y)
+
+
+@intrinsic
+def put_bits(_: Any, array: Any, index: Any, bits: Any) -> Any:
+    """Write an int32's bits over the float32 array[index]."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, args[0], args[1], _INT32))
+
+    return types.void(array, types.intp, types.int32), build
 
 
 @intrinsic
