@@ -29,6 +29,7 @@ class Gram(ABC):
     positive: bool = False  # Known to be positive semi-definite.
     inexact: Array | None = None  # Of a `coded` twin: the rows that the rounding changed.
     constant_diagonal: bool = False
+    rank: float = math.inf  # If finite, the number of columns that `factor` gives.
     explicit: bool = False  # A product costs rows + columns, not rows x columns.
 
     @property
@@ -77,6 +78,10 @@ class Gram(ABC):
         other = copy(self)
         other.ops, other.budget_bytes = ops, budget_bytes
         return other
+
+    def factor(self, rows: Array) -> Array:
+        """V such that K[rows, rows] = V V', if `rank` is finite."""
+        raise NotImplementedError
 
     def first_twins(self, labels: Array) -> Array:
         """For each row, the first row known to have the same entries and the same label."""

@@ -17,6 +17,14 @@ class LinearGram(FusedGram):
 
     explicit = True
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.rank = self.table.columns
+
+    def factor(self, rows: Array) -> Array:
+        weights = self.ops.zeros(len(rows)) + self.link.scale
+        return self.table.combine(rows, np.arange(len(rows) + 1), weights)
+
     def view(self, rows: Array, starts: np.ndarray, *, reuse: bool = False) -> Any:
         return self.table, rows, starts
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpukernel.gram import Gram
 from gpukernel.ops import Array, Scan, Variables, sizes_of, starts_of
+from gpukernel.solver import polish
 from gpukernel.solver.blocks import improve
 from gpukernel.solver.gradients import Receivers
 from gpukernel.solver.monitor import Ledger
@@ -25,6 +26,7 @@ MARGIN = 0.1  # A variable this close to violating is not set aside.
 DEPTH = 0.02  # How far the variables that remain are solved.
 RETRY = 0.3  # How far block steps go before shrinking is tried again.
 BLOCK_DEPTH = 0.1  # How far a block is solved.
+
 
 WORTH_SHRINKING = 0.7  # The largest share of variables that may remain.
 VIOLATORS = 1 / 32  # The share of a block that each side's worst violators get.
@@ -60,6 +62,7 @@ class Descent:
         sizes = sizes_of(variables.problem_starts)
         small, retry = sizes <= self.whole_rows, np.full(len(sizes), np.inf)
         guard, receivers = StallGuard(self.ops, variables, self.ledger), None
+        polished, price = self.ledger.steps.copy(), polish.cost(self.gram, sizes)
         while True:
             scan = self.ops.scan(variables)
             gaps = gaps_of(scan, variables.groups)
@@ -71,6 +74,14 @@ class Descent:
                 return scan
             if (open_ & small).any():
                 improve(self.gram, variables, 0.9 * goals, open_ & small, self.ledger)
+                continue
+            spent = (self.ledger.steps - polished) * polish.step_cost(self.block_rows)
+            if (due := open_ & (spent > price)).any():
+                for p in due.nonzero()[0]:
+                    part = variables.problems(p, p + 1)
+                    polish.polish(self.gram, part, float(goals[p]), self.ledger.monitor)
+                # If that was not enough, as when the kernel is indefinite, wait longer next time.
+                polished[due], price[due], retry[:] = self.ledger.steps[due], 2 * price[due], np.inf
                 continue
             gaps = np.where(open_, gaps, 0.0)
             if 2 * (sizes @ (gaps <= retry)) >= len(variables.b):
@@ -97,13 +108,20 @@ class Descent:
         """Solve the variables near violating on their own, if they are few enough."""
         bar = np.where(gaps > 0, -MARGIN * gaps, np.inf).repeat(variables.groups)
         keep = self._near_violating(variables, scan, bar)
-        index, starts = self.ops.select(keep, variables.starts)
-        if len(index) > WORTH_SHRINKING * len(keep):
+        if int(keep.sum()) > WORTH_SHRINKING * len(keep):
             return False
+        self.run_part(variables, keep, np.maximum(goals, DEPTH * gaps), depth)
+        return True
+
+    def run_part(
+        self, variables: Variables, keep: Array, goals: np.ndarray, depth: int = 0
+    ) -> None:
+        """Solve the variables under a mask with the others held, then update those too."""
+        index, starts = self.ops.select(keep, variables.starts)
         kept = variables.take(index, starts)
         before = self.ops.copy(kept.b)
         try:
-            self.run(kept, np.maximum(goals, DEPTH * gaps), depth + 1)
+            self.run(kept, goals, depth + 1)
         finally:  # After Ctrl-C, the work so far still reaches the model.
             variables.b[index] = kept.b
         variables.g[index] = kept.g
@@ -112,7 +130,6 @@ class Descent:
         receivers = Receivers(self.gram, variables.rows[rest], starts, twins=self.twins)
         receivers.follow(kept, kept.b - before, g)
         variables.g[rest] = g
-        return True
 
     def _block_step(
         self,

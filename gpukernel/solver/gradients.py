@@ -13,9 +13,11 @@ class Receivers:
         self, gram: Gram, rows: Array, starts: np.ndarray, *, twins: bool, reuse: bool = False
     ) -> None:
         self.gram, self.places = gram, None
-        if twins and len(starts) == 2:
+        if twins:
             ops = gram.ops
-            firsts = ops.first_equal(ops.zeros(len(rows)) + rows)
+            firsts = ops.first_equal(
+                rows + ops.spread(np.arange(len(starts) - 1.0) * gram.size, starts)
+            )
             leading = firsts == ops.arange(len(rows))
             index, starts = ops.select(leading, starts)
             rows, self.places = rows[index], (leading.cumsum(0) - 1)[firsts]

@@ -55,7 +55,7 @@ class Ledger:
         self.monitor = monitor
         self.steps = np.zeros(problems, np.int64)
         self.stalled = np.zeros(problems, bool)
-        self.crawled = np.zeros(problems)  # Variables visited in crawling steps since a polish.
+        self.crawled = np.zeros(problems)  # What crawling steps have cost since the last polish.
 
     def of(self, problem: int) -> "Ledger":
         """One problem's entries, which stay shared with this ledger."""

@@ -29,6 +29,8 @@ class Program:
     epsilon: float = 0.0
     start: np.ndarray | None = None  # A feasible b. None is zero.
     twins: bool = False  # Whether two variables of a problem may share a row.
+    # Any b with its Kb, as an earlier solve gave them. The start's gradient follows from these.
+    known: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def problems(self) -> int:

@@ -7,17 +7,17 @@ from gpukernel.ops import Array, Ops, Scan, Variables, sizes_of
 from gpukernel.solver.audit import Audit
 from gpukernel.solver.blocks import improve
 from gpukernel.solver.descent import Descent, whole_rows
-from gpukernel.solver.gradients import gradient_at
+from gpukernel.solver.gradients import Receivers, gradient_at
 from gpukernel.solver.growth import Growth
 from gpukernel.solver.monitor import Ledger, Monitor
 from gpukernel.solver.program import Program, Solution, biases_of, gaps_of
-from gpukernel.solver.seeding import seeded
+from gpukernel.solver.seeding import seed
 from gpukernel.solver.stall import segment_sums
 
 AIM = 0.85  # The share of `tol` to descend to, which leaves room for what the audit finds.
 AUDITS = 3  # In one precision.
 TIGHTEST_SINGLE = 5e-5  # For a much smaller gap, float32 only opens and float64 finishes.
-SAMPLE_DEPTH = 0.01  # How far a sample is solved, as a share of its first gap.
+ROUGH = 0.01  # How far a sample, and the variables that it is unsure of, are solved.
 SMALL_WORK = 3e7  # Multiply-adds below which float64 costs less than an audit.
 # On tiny problems a much smaller gap costs microseconds, and frees the answer from the path to it.
 TINY_ROWS, TINY_GAP = 128, 1e-9
@@ -58,6 +58,7 @@ class _Run:
         self.sizes = sizes_of(self.variables.problem_starts)
         self.gram = gram.at(np.float32 if self._single_may_do(gram) else np.float64)
         self.stale: Array | None = None
+        self.top_gap = 0.0
 
     def _single_may_do(self, gram: Gram) -> bool:
         """Whether the job is large, and one typical term of a gradient rounds well within tol."""
@@ -76,10 +77,7 @@ class _Run:
                 if coded and coded.inexact is not None and not coded.inexact.any()
                 else self.gram
             )
-        if self.program.start is not None:
-            if (start := seeded(self.gram, self.program, self._solve_sample)) is not None:
-                self.variables.b = self.ops.array(start)
-            self._recompute()
+        self._begin()
         if self.gram.precision is np.float32:
             rough = max(AIM * self.tol, TIGHTEST_SINGLE)
             self._open(rough)
@@ -96,15 +94,37 @@ class _Run:
             self._open(AIM * self.tol)
         return self._certified() or self.ops.scan(self.variables)
 
-    def _solve_sample(self, sample: Program) -> np.ndarray:
+    def _begin(self) -> None:
+        """The start's gradient. Known outputs carry rounding, so only an audited run takes them."""
+        v, known = self.variables, self.program.known
+        if known is not None and self.gram.precision is np.float32 and not self.gram.explicit:
+            b, outputs = map(self.ops.array, known)
+            v.g += outputs
+            receivers = Receivers(self.gram, v.rows, v.problem_starts, twins=self.program.twins)
+            return receivers.follow(v, v.b - b, v.g)
+        start = seed(self.gram, self.program, self._solve_sample)
+        if start is not None:
+            v.b = self.ops.array(start.b)
+        if start is not None or self.program.start is not None:
+            self._recompute()
+        if start is not None:
+            self._descent().run_part(v, self.ops.array(start.unsure), self._rough_goals())
+
+    def _rough_goals(self) -> np.ndarray:
+        """A gap that is small beside the spread of the targets, or else of the gradients."""
+        v = self.variables
+        spread = self.program.target.std() or float(v.g.std())
+        return np.full(len(self.sizes), max(ROUGH * spread, AIM * self.tol))
+
+    def _solve_sample(self, sample: Program) -> tuple[np.ndarray, np.ndarray]:
         run = _Run(self.gram, sample, self.tol, self.monitor)
-        if (start := seeded(run.gram, sample, self._solve_sample)) is not None:
-            run.variables.b = self.ops.array(start)
-        run._recompute()
-        gaps = gaps_of(self.ops.scan(run.variables), sample.groups)
-        descent = Descent(run.gram, run.ledger, twins=sample.twins)
-        descent.run(run.variables, np.maximum(SAMPLE_DEPTH * gaps, self.tol))
-        return self.ops.host(run.variables.b)
+        run._begin()
+        scan = run._descent().run(run.variables, run._rough_goals())
+        return self.ops.host(run.variables.b), biases_of(scan)
+
+    def _descent(self) -> Descent:
+        show = self._show if self.monitor.verbose else None
+        return Descent(self.gram, self.ledger, twins=self.program.twins, on_round=show)
 
     def _recompute(self, mask: Array | None = None) -> None:
         """Compute gradients afresh: all of them, or those under a mask that covers the stale."""
@@ -146,9 +166,7 @@ class _Run:
             stale, doubted = self.stale, self.ops.spread(unsolved, self.variables.starts)
             self._recompute(stale & doubted)
             self.stale = stale & ~doubted
-        show = self._show if self.monitor.verbose else None
-        descent = Descent(self.gram, self.ledger, twins=self.program.twins, on_round=show)
-        return descent.run(self.variables, goals)
+        return self._descent().run(self.variables, goals)
 
     def _certified(self) -> Scan | None:
         """Descend and audit, until the gaps hold or a limit is met. None if precision fails."""

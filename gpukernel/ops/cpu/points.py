@@ -17,7 +17,7 @@ from gpukernel.ops.link import Link
 KEEP_BYTES = 16 * 2**20
 SHEET_ROWS = 1024  # Rows that share an index, and so the cost of looking up a cold column.
 SHEET_BYTES = 2**19  # Of hot columns, which should stay in the L2 cache.
-EAGER_ROWS = 1280  # A lone block up to this size uses most of its rows, so a team computes them.
+EAGER_ROWS = 1280  # A busy block up to this size has all its rows computed at once, by a team.
 DEAR_COLUMNS = 48  # From here on, one dense row at a time is limited by reading the panels.
 
 
@@ -51,6 +51,7 @@ class CpuPoints(Points):
         self.span = PANEL * self.lanes
         self.entry_cost = (table.cost + 12) * 0.25 / self.lanes
         self.cache = np.empty(0, precision)
+        self.busy = False  # Whether the last block took so many steps that it used most rows.
 
     def _shape(self, rows: np.ndarray) -> Shape:
         """How to cut these rows into sheets."""
@@ -159,23 +160,32 @@ class CpuPoints(Points):
         if len(self.cache) < threads * area:
             self.cache = np.empty(0, self.dtype)  # Free the old one first.
             self.cache = aligned(threads * area, self.dtype)
-        if len(sizes) == 1 and size <= EAGER_ROWS:
+        if len(sizes) == 1 and self.busy and size <= EAGER_ROWS:
             self._ascend_eagerly(batch, variables.rows)
-            return batch.steps
+        else:
+            self._ascend_lazily(batch, variables.rows, shape, threads, cost)
+        self.busy = batch.steps.sum() > size
+        return batch.steps
 
+    def _ascend_lazily(
+        self, batch: blocks.Batch, index: np.ndarray, shape: Shape, threads: int, cost: float
+    ) -> None:
+        problem = batch.order[0]
+        size = int(batch.starts[problem + 1] - batch.starts[problem])
+        area, slots = size * blocks.padded(size, self.dtype), -(-size // (shape.depth * self.span))
         sparse, count = self.table.data.sparse, threads * (blocks.AHEAD + 1)
-        longest = int(self.table.lengths[variables.rows].max()) if sparse else 0
+        longest = int(self.table.lengths[index].max()) if sparse else 0
         sources = self._empty_sources(count, count * longest)
         sources.bounds[::2] = np.arange(count + 1 if sparse else 0) * longest
         ahead = blocks.AHEAD if not sparse and self.table.cost >= DEAR_COLUMNS else 1
         team.run(
             blocks.ascend_lazily,
             threads,
-            len(sizes),
+            len(batch.order),
             cost,
             self.table.data,
             self.link,
-            variables.rows,
+            index,
             batch,
             blocks.workspace(threads, size, self.dtype),
             self._sheets(threads * slots, shape),
@@ -185,7 +195,6 @@ class CpuPoints(Points):
             self._scratch(threads, shape),
             self.cache[: threads * area].reshape(threads, area),
         )
-        return batch.steps
 
     def _ascend_eagerly(self, batch: blocks.Batch, index: np.ndarray) -> None:
         problem = batch.order[0]
