@@ -251,7 +251,7 @@ def _encode(
                 value = value_at(rows.single, rows.double, i * rows.width + k) - get(origin, k)
                 nearest = np.rint(min(max(value * scale, -128.0), 127.0))
                 misses += abs(value - nearest * step) > slack
-                code, shift = np.int32(nearest), np.int32(get(steps, k))
+                code, shift = int(np.int32(nearest)), int(np.int32(get(steps, k)))
                 put(line, k, code)
                 offset += -code * code if stationary else (2 * code + shift) * shift
                 total += code
