@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpukernel.estimators.classifiers import SVC, NuSVC
+    from gpukernel.estimators.ridge import KernelRidge
     from gpukernel.estimators.single import SVR, NuSVR, OneClassSVM
     from gpukernel.io.loading import load
 
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SVC",
     "SVR",
+    "KernelRidge",
     "NuSVC",
     "NuSVR",
     "OneClassSVM",
@@ -25,6 +27,7 @@ _HOMES = {
     "SVR": "gpukernel.estimators.single",
     "NuSVR": "gpukernel.estimators.single",
     "OneClassSVM": "gpukernel.estimators.single",
+    "KernelRidge": "gpukernel.estimators.ridge",
     "load": "gpukernel.io.loading",
 }
 
