@@ -1,0 +1,144 @@
+"""Maps of a chosen width, whose inner products approach a kernel as it grows."""
+
+import math
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from sklearn.utils import _safe_indexing, check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpukernel import ops
+from gpukernel.estimators import inputs
+from gpukernel.estimators.base import NOT_NEGATIVE
+from gpukernel.features.base import FeatureMap, Mapper, dense_rows
+from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, items
+from gpukernel.kernels.base import checked_block
+
+_SAMPLED = {
+    **FeatureMap._parameter_constraints,
+    "n_components": [Interval(Integral, 1, None, closed="left")],
+    "random_state": ["random_state"],
+}
+SMALLEST_EIGENVALUE = 1e-12  # As a share of the largest. Below it, a direction is only rounding.
+
+
+class RandomFourier(FeatureMap):
+    """Random Fourier features for exp(-gamma |x - z|^2) (Rahimi and Recht).
+
+    phi(x) = sqrt(2 / n_components) cos(x @ frequencies_ + phases_). Features come in pairs a
+    quarter turn apart, a cosine and a sine, which is more accurate than independent phases.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {**_SAMPLED, "gamma": [NOT_NEGATIVE]}
+
+    def __init__(
+        self,
+        gamma: float = 1.0,
+        n_components: int = 100,
+        random_state: Any = None,
+        *,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.gamma, self.n_components = gamma, n_components
+        self.random_state, self.device = random_state, device
+
+    def _fit(self, X: Any, device: ops.Ops) -> int:
+        rng, count = _generator(self.random_state), self.n_components
+        pairs = -(-count // 2)
+        frequencies = rng.normal(0, math.sqrt(2 * self.gamma), (X.shape[1], pairs))
+        phases = rng.uniform(0, 2 * math.pi, pairs)
+        self.frequencies_ = np.hstack([frequencies, frequencies[:, : count - pairs]])
+        self.phases_ = np.concatenate([phases, phases[: count - pairs] + math.pi / 2])
+        return count
+
+    def _mapper(self, X: Any, device: ops.Ops) -> Mapper:
+        frequencies, phases = (_tensor(a, device) for a in (self.frequencies_, self.phases_))
+
+        def mapper(part: slice) -> torch.Tensor:
+            if sp.issparse(X):
+                angles = device.tensor(X[part] @ self.frequencies_)
+            else:
+                angles = dense_rows(X, part, device) @ frequencies
+            return angles.add_(phases).cos_().mul_(math.sqrt(2 / len(phases)))
+
+        return mapper
+
+
+class Nystroem(FeatureMap):
+    """The kernel's own map, projected on the span of `n_components` random training rows.
+
+    phi(x) = k(x, components_) @ normalization_. It is exact on those rows, if the kernel is
+    positive semi-definite; directions of negative length are left at zero. With fewer rows than
+    `n_components`, there is one feature for each. `kernel` is a `gpukernel.kernels` object, a
+    function of two sets of rows, or "rbf", "poly" or "linear" with scikit-learn's defaults.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **_SAMPLED,
+        "kernel": [StrOptions({"rbf", "poly", "linear"}), callable],
+    }
+
+    def __init__(
+        self,
+        kernel: Any = "rbf",
+        n_components: int = 100,
+        random_state: Any = None,
+        *,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.kernel, self.n_components = kernel, n_components
+        self.random_state, self.device = random_state, device
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
+        if callable(self.kernel) and not isinstance(self.kernel, Kernel):
+            return inputs.checked_items(self, X, reset=reset)
+        listing = items.items_of(X, getattr(self.kernel, "takes", ("vectors",)))
+        if listing is None:
+            return super()._checked(X, reset=reset)
+        return inputs.checked_items(self, listing, reset=reset)
+
+    def _entries(self, X: Any, device: ops.Ops) -> torch.Tensor:
+        """k(X, components_), in float64."""
+        kernel, own = self.kernel, self.components_
+        if isinstance(kernel, str):
+            gamma = 1 / self.n_features_in_
+            named = {"rbf": RBF(gamma), "poly": Polynomial(3, gamma, 1), "linear": Linear()}
+            kernel = named[kernel]
+        if isinstance(kernel, Kernel) and isinstance(X, np.ndarray | torch.Tensor):
+            X = dense_rows(X, slice(None), device)
+        elif torch.is_tensor(X):
+            own = torch.as_tensor(own, device=X.device)
+        shape = inputs.row_count(X), inputs.row_count(own)
+        return device.tensor(checked_block(kernel(X, own), shape))
+
+    def _fit(self, X: Any, device: ops.Ops) -> int:
+        picked = _generator(self.random_state).permutation(inputs.row_count(X))[: self.n_components]
+        rows = _rows(X, picked)
+        self.component_indices_, self.components_ = picked, inputs.on_host(rows)
+        block = self._entries(rows, device)
+        self._check_finite(block)
+        values, vectors = torch.linalg.eigh(block)
+        kept = values > SMALLEST_EIGENVALUE * values.abs().max()
+        vectors = vectors[:, kept]
+        self.normalization_ = (vectors * values[kept].rsqrt() @ vectors.T).cpu().numpy()
+        return len(picked)
+
+    def _mapper(self, X: Any, device: ops.Ops) -> Mapper:
+        normalization = _tensor(self.normalization_, device)
+        return lambda part: self._entries(_rows(X, part), device) @ normalization
+
+
+def _generator(random_state: Any) -> np.random.RandomState:
+    """As for the estimators, None gives the same result on every fit."""
+    return check_random_state(0 if random_state is None else random_state)
+
+
+def _tensor(values: np.ndarray, device: ops.Ops) -> torch.Tensor:
+    return device.tensor(np.require(values, requirements="W"))
+
+
+def _rows(X: Any, index: Any) -> Any:
+    return X[index] if torch.is_tensor(X) else _safe_indexing(X, index)

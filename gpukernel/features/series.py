@@ -1,0 +1,198 @@
+"""Maps whose features are weighted monomials: the polynomial kernel's, and the Gaussian's series.
+
+Both take the monomials of one degree in (constant, x). Those are ordered by their last variable,
+then the one before, and so on, so each degree is a prefix of the one below times a variable.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from sklearn.utils._param_validation import Interval
+
+from gpukernel import ops
+from gpukernel.estimators.base import NOT_NEGATIVE
+from gpukernel.features.base import FeatureMap, Mapper, count_in_words, dense_rows, item_bytes
+
+MOST_DEGREE = 1000
+PLAN_BYTES = 48  # For each monomial on the way: its `Level`, and one row's temporaries.
+
+
+class Level(NamedTuple):
+    """Each monomial of a degree is factor * (monomial `parent` of the last degree) * variable."""
+
+    parent: torch.Tensor
+    variable: torch.Tensor
+    factor: torch.Tensor
+
+
+def monomials(variables: int, degree: int) -> int:
+    """How many monomials have exactly this degree."""
+    return math.comb(variables + degree - 1, degree) if variables else int(degree == 0)
+
+
+class SeriesMap(FeatureMap):
+    """Sparse rows give a sparse result."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **FeatureMap._parameter_constraints,
+        "degree": [Interval(Integral, 0, MOST_DEGREE, closed="both")],
+        "gamma": [NOT_NEGATIVE],
+    }
+    degree: int
+    gamma: float
+
+    @property
+    @abstractmethod
+    def _constant(self) -> float:
+        """The value of the extra variable. If it is 0, there is none."""
+
+    @abstractmethod
+    def _start(self, X: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The column that multiplies every feature, and the scaled rows."""
+
+    @abstractmethod
+    def _factors(self, degree: int, variable: np.ndarray, power: np.ndarray) -> np.ndarray:
+        """The weights gained by monomials of `degree`, whose last variable now has `power`."""
+
+    def _width(self, columns: int) -> int:
+        return monomials(int(columns) + bool(self._constant), int(self.degree))
+
+    def _fit(self, X: Any, device: ops.Ops) -> int:
+        return self._width(X.shape[1])
+
+    def output_bytes(self, X: Any) -> int:
+        if not sp.issparse(X):
+            return super().output_bytes(X)
+        lengths, counts = np.unique(np.diff(X.tocsr().indptr), return_counts=True)
+        stored = sum(self._width(k) * int(n) for k, n in zip(lengths, counts, strict=True))
+        return stored * (item_bytes(X) + (4 if stored < 2**31 else 8))
+
+    def _working_bytes(self, X: Any) -> int:
+        longest = np.diff(X.indptr).max() if sp.issparse(X) else X.shape[1]
+        return self.output_bytes(X) + PLAN_BYTES * self._width(longest + 1)
+
+    def _levels(self, columns: int, device: ops.Ops) -> Iterator[Level]:
+        variables = columns + bool(self._constant)
+        sizes = np.ones(variables, np.int64)  # The monomials that each variable may extend.
+        variable, power = np.array([-1]), np.array([0])
+        for degree in range(1, self.degree + 1):
+            last, variable = variable, np.arange(variables).repeat(sizes)
+            parent = np.arange(len(variable)) - ops.starts_of(sizes)[variable]
+            power = np.where(last[parent] == variable, power[parent] + 1, 1)
+            factor = self._factors(degree, variable, power)
+            yield Level(*map(device.tensor, (parent, variable, factor)))
+            sizes = sizes.cumsum()
+
+    def _expand(self, X: torch.Tensor, levels: list[Level]) -> torch.Tensor:
+        values, X = self._start(X)
+        if self._constant:
+            X = torch.nn.functional.pad(X, (1, 0), value=self._constant)
+        for parent, variable, factor in levels:
+            values = values.gather(1, parent.expand(len(X), -1))
+            values.mul_(X.gather(1, variable.expand(len(X), -1))).mul_(factor)
+        return values
+
+    def _mapper(self, X: Any, device: ops.Ops) -> Mapper:
+        levels = list(self._levels(X.shape[1], device))
+        return lambda part: self._expand(dense_rows(X, part, device), levels)
+
+    def _transform(self, X: Any, device: ops.Ops) -> Any:
+        return self._sparse(X, device) if sp.issparse(X) else super()._transform(X, device)
+
+    def _sparse(self, X: Any, device: ops.Ops) -> Any:
+        """Rows with equally many non-zeros are expanded together, as short dense ones."""
+        if self.n_output_features_ >= 2**63:
+            width = count_in_words(self.n_output_features_)
+            raise ValueError(f"{width} features are more than a sparse matrix can index.")
+        lengths, groups = np.unique(np.diff(X.indptr), return_inverse=True)
+        sizes = np.array([self._width(length) for length in lengths])
+        starts = ops.starts_of(sizes[groups])
+        index = np.int32 if max(starts[-1], self.n_output_features_) < 2**31 else np.int64
+        values, columns = np.empty(starts[-1], X.dtype), np.empty(starts[-1], index)
+        for group, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
+            levels, members = list(self._levels(length, device)), (groups == group).nonzero()[0]
+            step = max(1, device.chunk_bytes // (64 * (size + 1)))
+            for first in range(0, len(members), step):
+                rows = members[first : first + step, None]
+                source, target = X.indptr[rows] + np.arange(length), starts[rows] + np.arange(size)
+                mapped = self._expand(device.tensor(X.data[source]).double(), levels)
+                values[target] = mapped.to(getattr(torch, X.dtype.name)).cpu().numpy()
+                columns[target] = self._places(X.indices[source].astype(np.int64), levels)
+        self._check_finite(torch.from_numpy(values))
+        shape = X.shape[0], self.n_output_features_
+        return sp.csr_matrix((values, columns, starts.astype(index)), shape)
+
+    def _places(self, columns: np.ndarray, levels: list[Level]) -> np.ndarray:
+        """Where each monomial in these columns of x stands among those in all of its columns."""
+        if self._constant:
+            columns = np.pad(columns + 1, [(0, 0), (1, 0)])
+        used, codes = np.unique(columns, return_inverse=True)
+        places = np.zeros((len(columns), 1), np.int64)
+        for degree, (parent, variable, _) in enumerate(levels, 1):
+            before = np.array([monomials(column, degree) for column in used.tolist()], np.int64)
+            places = places.take(parent.cpu().numpy(), 1)
+            places += before[codes].take(variable.cpu().numpy(), 1)
+        return places
+
+
+class PolynomialMap(SeriesMap):
+    """The exact map of (gamma x . z + coef0)^degree, with multinomial weights.
+
+    d columns give C(d + degree, degree) features, or C(d + degree - 1, degree) if `coef0` is 0.
+    A negative `coef0` has no real map.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **SeriesMap._parameter_constraints,
+        "coef0": [NOT_NEGATIVE],
+    }
+
+    def __init__(
+        self,
+        degree: int = 3,
+        gamma: float = 1.0,
+        coef0: float = 0.0,
+        *,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.degree, self.gamma, self.coef0, self.device = degree, gamma, coef0, device
+
+    @property
+    def _constant(self) -> float:
+        return math.sqrt(self.coef0)
+
+    def _start(self, X: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return X.new_ones(len(X), 1), X * math.sqrt(self.gamma)
+
+    def _factors(self, degree: int, variable: np.ndarray, power: np.ndarray) -> np.ndarray:
+        return np.sqrt(degree / power)
+
+
+class TaylorMap(SeriesMap):
+    """The Gaussian kernel's infinite map, cut off after `degree`: C(d + degree, degree) features.
+
+    Its inner product is exp(-gamma |x|^2 - gamma |z|^2) times the Taylor series of
+    exp(2 gamma x . z), which is close while 2 gamma |x|^2 is well below `degree`.
+    """
+
+    def __init__(
+        self, gamma: float = 1.0, degree: int = 3, *, device: str | torch.device | None = None
+    ) -> None:
+        self.gamma, self.degree, self.device = gamma, degree, device
+
+    @property
+    def _constant(self) -> float:
+        return 1.0
+
+    def _start(self, X: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        envelope = torch.exp(-self.gamma * X.square().sum(dim=1, keepdim=True))
+        return envelope, X * math.sqrt(2 * self.gamma)
+
+    def _factors(self, degree: int, variable: np.ndarray, power: np.ndarray) -> np.ndarray:
+        return np.where(variable == 0, 1, power**-0.5)
