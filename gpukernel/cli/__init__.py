@@ -18,6 +18,8 @@ from gpukernel.cli import config, console
 COMMANDS = {
     "train": "fit a model to a file, a built-in data set or a config",
     "predict": "write a saved model's predictions for a file",
+    "compare": "time a kernel beside its explicit feature maps",
+    "plot": "draw a model's boundary, margins and support vectors",
     "info": "describe a model, or this installation",
     "convert": "convert a model to or from LIBSVM's format",
     "check-kernel": "test whether a kernel is symmetric and positive semi-definite on some data",

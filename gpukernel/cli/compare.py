@@ -1,0 +1,177 @@
+"""`gpukernel compare`."""
+
+import argparse
+from typing import Any
+
+from gpukernel.cli import console, options
+
+EXAMPLES = """\
+  gpukernel compare digits --kernel poly --degree 2 --coef0 1
+  gpukernel compare breast-cancer --components 200 --plot costs.png
+  gpukernel compare a9a.svm.gz --test a9a.t.svm.gz --kernel poly --degree 5 --json
+  gpukernel compare configs/compare.toml
+"""
+
+HELD_OUT = 0.25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_training(parser)
+    add = parser.add_argument_group("comparison").add_argument
+    add("--plot", type=options.path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
+    add(
+        "--components",
+        type=options.count,
+        default=500,
+        metavar="N",
+        help="features of the Fourier and Nystroem maps (default: 500)",
+    )
+    add(
+        "--taylor-degree",
+        type=options.count,
+        metavar="N",
+        help="(default: the highest from 2 to 12 within --components)",
+    )
+    add(
+        "--max-memory",
+        type=options.positive,
+        metavar="MB",
+        help="skip a map that needs more (default: half of what is free, up to 8192)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.checkpoint is not None:
+        raise ValueError("--checkpoint does not apply to compare, which times whole fits.")
+    if args.plot is not None:
+        from gpukernel.plot import canvas
+
+        canvas.check("--plot", args.plot)
+
+    from gpukernel import compare
+    from gpukernel.cli import job as jobs
+    from gpukernel.compare.verdict import AGREEMENT
+    from gpukernel.io.predictor import Predictor
+
+    job = jobs.prepare(args, {"--plot": args.plot})
+    split, truth = _split(job)
+    limits = compare.Limits(args.components, args.taylor_degree, seed=args.seed or 0)
+    if args.max_memory is not None:
+        limits.memory_bytes = int(args.max_memory * 2**20)
+    announce = None if args.quiet else lambda name: console.tell(f"timing: {name}")
+    runs = compare.compare(job.estimator, split, limits, announce)
+    metric = _score(job, runs, truth)
+    for one in runs:
+        for warning in one.warnings:
+            console.tell(f"warning: {one.method}: {warning}")
+    apart = compare.disagreement(runs)
+    if apart is not None and apart > AGREEMENT and all(one.converged for one in runs):
+        console.tell(f"warning: the two exact objectives differ by {apart:.1e}. Lower --tol.")
+
+    facts = {
+        "rows": runs[0].model.shape_fit_[0],
+        "test_rows": len(runs[0].predictions),
+        "device": runs[0].model.device_,
+        "metric": metric,
+        "runs": [_facts(one) for one in runs],
+        "objective_difference": apart,
+        "verdict": compare.verdict(runs, scored=metric != "inliers"),
+    }
+    if args.model is not None:
+        Predictor(runs[0].model, job.train.preprocessing).save(args.model)
+    if args.plot is not None:
+        from gpukernel.plot import costs
+
+        canvas.save(costs.comparison(runs, metric, facts["verdict"]), args.plot)
+    if args.json:
+        console.show([], facts, as_json=True)
+    else:
+        _print(job, runs, facts)
+
+
+def _split(job: Any) -> tuple[Any, Any]:
+    """The rows to fit and to score, and the truth of the latter if they have one."""
+    import numpy as np
+    from sklearn.utils import _safe_indexing
+
+    from gpukernel.compare import Split
+    from gpukernel.estimators.inputs import row_count
+
+    X, y, classes = job.train.X, job.train.y, job.train.preprocessing.classes
+    if job.test is not None:
+        return Split(X, y, _no_wider(job.test.X, X)), job.test.truth
+    truth = classes.numbers(y) if classes else y
+    groups = truth if classes else np.zeros(row_count(X))
+    order = np.random.default_rng(job.args.seed or 0).permutation(len(groups))
+    # The same share of every class is held out, rounded down so that a rare one is still learned.
+    members = (order[groups[order] == group] for group in np.unique(groups))
+    held = np.concatenate([rows[: int(HELD_OUT * len(rows))] for rows in members])
+    if not len(held):
+        raise ValueError(f"{job.args.data} has too few rows to hold some out. Pass --test.")
+    kept = np.setdiff1d(order, held)
+    split = Split(_safe_indexing(X, kept), None if y is None else y[kept], _safe_indexing(X, held))
+    return split, None if y is None else truth[held]
+
+
+def _no_wider(X_test: Any, X: Any) -> Any:
+    """A LIBSVM test file may have features that training lacks, which no fitted map takes."""
+    if isinstance(X, list) or X_test.shape[1] == X.shape[1]:
+        return X_test
+    console.notes(["To compare like with like, those features are left out here."])
+    X_test = X_test[:, : X.shape[1]]
+    return X_test if hasattr(X, "toarray") else X_test.toarray()
+
+
+def _score(job: Any, runs: list[Any], truth: Any) -> str:
+    """Give each run its score, and return the name of the measure."""
+    from gpukernel.io import scores
+    from gpukernel.io.predictor import predicts
+
+    metric = "inliers"
+    for one in (one for one in runs if not one.skipped):
+        if truth is None:
+            one.score = float((one.predictions == 1).mean())
+            continue
+        score = scores.new_score(predicts(job.estimator), job.train.preprocessing.classes)
+        score.add(truth, one.predictions)
+        metric, one.score = next(iter(score.result().items()))
+    return metric
+
+
+def _facts(one: Any) -> dict[str, Any]:
+    shown = ("seconds", "peak_mb", "score", "dual_objective", "converged")
+    names = ("method", "features", *(("skipped", "needed_bytes") if one.skipped else shown))
+    return {name: getattr(one, name) for name in names}
+
+
+def _print(job: Any, runs: list[Any], facts: dict[str, Any]) -> None:
+    from gpukernel.cli import describe
+    from gpukernel.features.base import count_in_words
+    from gpukernel.io.predictor import Predictor
+
+    lines, _ = describe.model(Predictor(runs[0].model, job.train.preprocessing))
+    data = f"{job.args.data}, {facts['rows']:,} rows to fit and {facts['test_rows']:,} to score"
+    model = f"{dict(lines)['Model']}, on {facts['device']}"
+    console.show([("Data", data), ("Model", model)], facts, as_json=False)
+
+    heads = ["method", "features", "map s", "fit s", "predict s", "peak MB", facts["metric"]]
+    table = [[*heads, "objective"]]
+    for one in runs:
+        cells = [one.method, "-" if one.features is None else count_in_words(one.features)]
+        if not one.skipped:
+            cells += [*(f"{value:.3f}" for value in one.seconds.values()), f"{one.peak_mb:,.1f}"]
+            cells += ["-" if one.score is None else f"{one.score:.4f}", f"{one.dual_objective:.7g}"]
+        table.append(cells)
+    widths = [max(len(row[k]) for row in table if k < len(row)) for k in range(len(table[0]))]
+    remarks = [
+        f"skipped: {r.skipped}" if r.skipped else "" if r.converged else "stopped early"
+        for r in runs
+    ]
+    print()
+    for (name, *cells), remark in zip(table, ["", *remarks], strict=True):
+        numbers = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))
+        print("  ".join([name.ljust(widths[0]), *numbers, remark]).rstrip())
+    print()
+    if (apart := facts["objective_difference"]) is not None:
+        print(f"The exact map's objective is within {apart:.1e} of the kernel's.")
+    print(facts["verdict"])

@@ -1,0 +1,117 @@
+"""Pick the maps that apply to a kernel, and run each beside it on equal terms."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import psutil
+import scipy.sparse as sp
+from sklearn.base import clone
+
+from gpukernel import ops
+from gpukernel.compare.trial import Method, Run, Split, measure_apart
+from gpukernel.estimators.inputs import row_count
+from gpukernel.features import FeatureMap, Nystroem, PolynomialMap, RandomFourier, TaylorMap
+from gpukernel.features.base import size_in_words
+from gpukernel.features.series import SeriesMap
+from gpukernel.kernels import RBF, Linear, Polynomial
+
+MOST_BYTES = 8 * 2**30
+TAYLOR_DEGREES = range(2, 13)
+WIDEST = 2**31 - 1  # The most columns that an estimator takes.
+SPARSE_SHARE = 4  # A sparse map pays once it is this many times smaller than the dense one.
+
+
+def default_memory() -> int:
+    return min(MOST_BYTES, psutil.virtual_memory().available // 2)
+
+
+@dataclass
+class Limits:
+    """How wide the approximate maps are, and the most memory that any map may need."""
+
+    components: int = 500
+    taylor_degree: int | None = None
+    memory_bytes: int = field(default_factory=default_memory)
+    seed: int = 0
+
+
+def compare(
+    estimator: Any, split: Split, limits: Limits, announce: Callable[[str], None] | None = None
+) -> list[Run]:
+    """Run a gpukernel estimator with its kernel, then with the linear one on each map."""
+    rows = row_count(split.X)
+    device = ops.choose(estimator.device, split.X, n_jobs=estimator.n_jobs, entries=rows * rows / 4)
+    estimator = clone(estimator).set_params(device=str(device.device), verbose=False)
+    announce = announce or (lambda _: None)
+    announce("kernel")
+    runs = [measure_apart(Method("kernel", estimator), split, device.threads)]
+    linear = clone(estimator).set_params(kernel="linear")
+    for name, mapper in _maps(runs[0].model._kernel(), runs[0].features or 1, limits):
+        if isinstance(mapper, str):
+            runs.append(Run(name, None, skipped=mapper))
+            continue
+        announce(name)
+        method = Method(name, linear, mapper.set_params(device=estimator.device))
+        runs.append(run_if_it_fits(method, split, device.threads, limits.memory_bytes))
+    return runs
+
+
+def _maps(kernel: Any, columns: int, limits: Limits) -> Iterator[tuple[str, FeatureMap | str]]:
+    """Each method's map, or the reason why it has none."""
+    match kernel:
+        case Linear():
+            yield "explicit", PolynomialMap(1, 1.0, 0.0)
+            return
+        case Polynomial() if kernel.coef0 >= 0:
+            yield "explicit", PolynomialMap(kernel.degree, kernel.gamma, kernel.coef0)
+        case RBF():
+            fitting = (p for p in TAYLOR_DEGREES if math.comb(columns + p, p) <= limits.components)
+            degree = limits.taylor_degree or max(fitting, default=TAYLOR_DEGREES[0])
+            yield "taylor", TaylorMap(kernel.gamma, degree)
+            yield "fourier", RandomFourier(kernel.gamma, limits.components, limits.seed)
+    if getattr(kernel, "positive", True):
+        yield "nystroem", Nystroem(kernel, limits.components, limits.seed)
+    else:
+        yield "nystroem", "the kernel is not known to be an inner product of any features"
+
+
+def run_if_it_fits(method: Method, split: Split, threads: int, memory_bytes: int) -> Run:
+    """Size a `FeatureMap` from its formula, and run it only within `memory_bytes`."""
+    mapper, rows = method.mapper, row_count(split.X)
+    if isinstance(mapper, SeriesMap):
+        sized = clone(mapper).fit(split.X)
+        split, train, test = _smaller_form(sized, split)
+        features, own = sized.n_output_features_, 0
+    else:
+        sampled = isinstance(mapper, Nystroem)
+        features = min(mapper.n_components, rows) if sampled else mapper.n_components
+        train, test = (8 * features * row_count(X) for X in (split.X, split.X_test))
+        own = 32 * features**2 if sampled else 16 * features * split.X.shape[1]
+    # At worst every row is a support vector, and is copied. Then come the weights.
+    needed = 2 * train + test + 24 * features + own
+    reason = f"needs {size_in_words(needed)}"
+    if needed > memory_bytes:
+        reason += f", over the limit of {size_in_words(memory_bytes)}"
+    elif features > WIDEST:
+        reason += ", and more columns than an estimator takes"
+    else:
+        try:
+            return measure_apart(method, split, threads)
+        except MemoryError as error:
+            reason += f", and ran out of memory: {error}"
+    return Run(method.name, features, skipped=reason, needed_bytes=needed)
+
+
+def _smaller_form(mapper: SeriesMap, split: Split) -> tuple[Split, int, int]:
+    """The split, sparse if that suits its map, and the bytes of its two mapped parts."""
+    parts = split.X, split.X_test
+    sparse = [sp.csr_matrix(X) for X in parts]
+    dense_bytes = [X.shape[0] * mapper.n_output_features_ * X.dtype.itemsize for X in parts]
+    train, test = map(mapper.output_bytes, sparse)
+    if SPARSE_SHARE * train < dense_bytes[0]:
+        return replace(split, X=sparse[0], X_test=sparse[1]), train, test
+    X, X_test = (X.toarray() if sp.issparse(X) else np.asarray(X) for X in parts)
+    return replace(split, X=X, X_test=X_test), dense_bytes[0], dense_bytes[1]

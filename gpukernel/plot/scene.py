@@ -1,0 +1,148 @@
+"""What a picture of a model shows: rows as points in a plane, and the model's values over it."""
+
+from copy import copy
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.decomposition import PCA
+from sklearn.utils import _safe_indexing
+
+from gpukernel.estimators.inputs import row_count
+from gpukernel.estimators.pairs import class_pairs
+from gpukernel.features import Nystroem
+from gpukernel.io.predictor import Predictor, predicts
+from gpukernel.io.rows import Column
+from gpukernel.io.targets import Classes
+
+MOST_POINTS = 5000
+WIDEST_SLICE = 2048  # Wider rows get their points alone: a plane through them shows little.
+GRID_WORK = 2e11  # Multiply-adds. The grid is made coarser to stay near this.
+BATCH_VALUES = 2**22
+LANDMARKS = 300
+
+
+class Scene:
+    """`points` are in the file's own units for one or two features, and else projected.
+
+    `truth` is each point's class number or target, where it has one, and `predicted` the model's.
+    """
+
+    def __init__(self, model: Predictor, X: Any, target: Column | None) -> None:
+        self.estimator, self.kind = copy(model.estimator), predicts(model.estimator)
+        if isinstance(self.estimator.kernel, str) and self.estimator.kernel == "precomputed":
+            raise ValueError("A model with a precomputed kernel has no features to draw.")
+        if self.kind == "classes":
+            self.estimator.decision_function_shape = "ovo"
+        self.model = Predictor(self.estimator, model.preprocessing)
+        self.classes = model.preprocessing.classes or Classes.of([-1, 1])
+        self.notes: list[str] = []
+        rows = np.arange(row_count(X))
+        if len(rows) > MOST_POINTS:
+            self.notes.append(f"Drawing a random {MOST_POINTS:,} of the {len(rows):,} rows.")
+            rows = np.sort(np.random.default_rng(0).choice(rows, MOST_POINTS, replace=False))
+        X = _safe_indexing(X, rows)
+        predicted = model.evaluate("predict", X)
+        if predicted.ndim > 1:
+            raise ValueError("plot draws a model of one target, and this one has several.")
+        if self.kind == "numbers":
+            self.predicted, truth = predicted, None if target is None else target.numbers()[rows]
+            self.truth = predicted if truth is None else truth
+        else:
+            self.truth = self.predicted = self.classes.numbers(predicted)
+            if target is not None and self.kind == "classes":
+                self.truth = self.classes.places(target)[rows]
+        self.labelled = target is not None and self.kind != "outliers"
+        self.X = X
+        self._place(X)
+
+    def _place(self, X: Any) -> None:
+        vectors, self.pca = self.estimator.support_vectors_, None
+        count, self.width = row_count(vectors), getattr(self.estimator, "n_features_in_", 0)
+        if count > MOST_POINTS or hasattr(self.estimator, "X_fit_"):
+            vectors = vectors[:0]  # Rings around nearly every point would say nothing.
+        if isinstance(X, list):
+            mapper = Nystroem(self.estimator.kernel, LANDMARKS).fit(X)
+            X, self.width = mapper.transform(X), 0
+            vectors = mapper.transform(vectors) if len(vectors) else X[:0]
+        else:
+            X = X[:, : self.width]
+        self.projected = self.width not in (1, 2)
+        self.has_field = 0 < self.width <= WIDEST_SLICE
+        if self.has_field:
+            X, vectors = (A.toarray() if sp.issparse(A) else A for A in (X, vectors))
+        self.scaling = getattr(self.model.preprocessing.encoder, "scaling", None)
+        if self.projected:
+            if min(X.shape) < 3:
+                raise ValueError("A projection needs at least three rows.")
+            self.pca = PCA(2, random_state=0).fit(X)
+            shares = np.nan_to_num(self.pca.explained_variance_ratio_)
+            self.names = [f"component {k + 1} ({shares[k]:.0%} of the variance)" for k in (0, 1)]
+        else:
+            self.names = self._names()
+        self.points = self._shown(X)
+        self.vectors = self._shown(vectors) if row_count(vectors) else np.empty((0, 2))
+        self.grid_side = int(np.clip((GRID_WORK / (count + 1) / (self.width + 12)) ** 0.5, 50, 300))
+
+    def _names(self) -> list[str]:
+        encoder = self.model.preprocessing.encoder
+        if hasattr(encoder, "numeric") and hasattr(encoder, "categorical"):
+            indicators = [f"{p.name} = {c}" for p in encoder.categorical for c in p.categories]
+            return [*(plan.name for plan in encoder.numeric), *indicators]
+        numbered = [f"feature {k + 1}" for k in range(self.width)]
+        return list(encoder.layout.used) if encoder.layout else numbered
+
+    @property
+    def _units(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shift and factor that take the file's units to the estimator's."""
+        shift, factor = np.zeros(self.width), np.ones(self.width)
+        if self.scaling is not None:
+            scaled = len(self.scaling.shift)
+            shift[:scaled] = self.scaling.shift
+            factor[:scaled] = np.where(self.scaling.factor == 0, 1, self.scaling.factor)
+        return shift, factor
+
+    def _shown(self, X: Any) -> np.ndarray:
+        if self.pca is not None:
+            return self.pca.transform(X)
+        shift, factor = self._units
+        return X / factor + shift
+
+    def axes(self, side: int) -> list[np.ndarray]:
+        """Evenly spaced values along each axis, reaching a little past the points."""
+        low, high = self.points.min(axis=0), self.points.max(axis=0)
+        pad = np.where(high > low, 0.1 * (high - low), 1)
+        return list(np.linspace(low - pad, high + pad, side).T)
+
+    def values(self, places: np.ndarray) -> np.ndarray:
+        """The model at points of the picture: a column of predictions, or one for each class.
+
+        A class's value is its worst against any other class, so it is positive where it wins all.
+        """
+        pairs = len(self.estimator.intercept_)
+        step = max(1, BATCH_VALUES // (self.width + pairs))
+        return np.vstack([self._at(places[k : k + step]) for k in range(0, len(places), step)])
+
+    def _at(self, places: np.ndarray) -> np.ndarray:
+        if self.pca is None:
+            shift, factor = self._units
+            X = (places - shift) * factor
+        else:
+            X = self.pca.inverse_transform(places)
+        return self.values_of(X)
+
+    def values_of(self, X: Any) -> np.ndarray:
+        """As `values`, for rows as the estimator takes them."""
+        if self.kind == "numbers":
+            return self.model.evaluate("predict", X)[:, None]
+        pairs = self.model.evaluate("decision_function", X)
+        if pairs.ndim == 1:
+            return np.column_stack([-pairs, pairs])
+        count = len(self.classes.values)
+        first, second = class_pairs(count)
+        duels = (np.hstack([pairs[:, first == c], -pairs[:, second == c]]) for c in range(count))
+        return np.column_stack([values.min(axis=1) for values in duels])
+
+    @property
+    def class_names(self) -> list[str]:
+        return ["outside", "inside"] if self.kind == "outliers" else self.classes.written
