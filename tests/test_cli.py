@@ -137,6 +137,14 @@ def test_a_model_from_python_predicts_a_file(run):
     assert np.loadtxt("out.csv", skiprows=1).tolist() == model.predict(X).tolist()
 
 
+def test_sequences_train_and_predict(run):
+    Path("a.fasta").write_text(">+1\nacacac\n>+1\ncacaca\n>-1\nggtggt\n>-1\ntggtgg\n")
+    Path("b.fasta").write_text(">\nGTGG\n>\nACAC\n")
+    run("train a.fasta --kernel 'Normalized(Spectrum(2))' --model m")
+
+    assert run("predict m b.fasta") == "prediction\n-1\n+1\n"
+
+
 def test_a_config_is_relative_to_itself_and_flags_override_it(run):
     Path("configs").mkdir()
     text = 'data = "../flowers.csv"\nmodel = "m"\nc = 7\ndrop = ["height"]\nCache-Size = 64\n'
@@ -179,6 +187,8 @@ def test_a_bad_config_is_refused(run, text, message):
         ("train diabetes", "--task svr"),
         ("train circles -C 0", "expected a number above 0"),
         ("train circles --nu 0.5", "--nu does not apply to --task svc"),
+        ("train circles --kernel 'RBF(1)' --gamma 2", "--gamma does not apply"),
+        ("train circles --kernel '__import__(\"os\")'", "__import__"),
         ("train circles --device tpu", "tpu"),
         ("train circles --task one-class --test circles", "neither 1, for an inlier, nor -1"),
         ("predict m rows.svm --device tpu", "tpu"),

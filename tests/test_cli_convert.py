@@ -103,6 +103,7 @@ def test_two_classes_survive_the_round_trip_exactly():
     [
         ("x,y\n1,a\n2,b\n", [], "the labels 'a', 'b'"),
         ("x,y\nu,0\nv,1\n", [], "the categories of 'x'"),
+        ("x,y\n1,0\n2,1\n", ["--kernel", "RBF(1) + Linear()"], "the kernel"),
     ],
 )
 def test_what_libsvm_cannot_hold_is_refused(capsys, table, options, cause):

@@ -4,6 +4,7 @@ import json
 import pickle
 from pathlib import Path
 
+import networkx as nx
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,7 +15,7 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
 import gpukernel
-from gpukernel import storage
+from gpukernel import kernels, storage
 from gpukernel.io import frames, preprocessing
 from gpukernel.io.predictor import Predictor
 from gpukernel.storage.values import Packer, Unpacker
@@ -23,6 +24,9 @@ SAVED = Path(__file__).parent / "data" / "models"
 
 X = np.sin(np.arange(36.0).reshape(12, 3) ** 2)
 TWO, THREE = np.arange(12) % 2, np.array(["a", "b", "c"] * 4)
+WORDS = ["abab"[: 1 + i % 4] + "cd"[i % 2] * (i // 3) for i in range(12)]
+SETS = [set(word) for word in WORDS]
+GRAPHS = [(nx.path_graph, nx.cycle_graph)[i % 2](3 + i // 2) for i in range(12)]
 TABLE = {"size": [None, *X[1:, 0] * 9], "colour": ["red", "blue", "red"] * 4}
 
 # For each kind of model: the class, its parameters, and the arguments of `fit`.
@@ -34,6 +38,10 @@ KINDS = {
     "nu-svr": ("NuSVR", {"kernel": "sigmoid"}, X, X[:, 0]),
     "one-class": ("OneClassSVM", {}, X, None),
     "precomputed": ("SVC", {"kernel": "precomputed"}, X @ X.T, TWO),
+    "composed": ("SVC", {"kernel": kernels.RBF(2) + kernels.Bilinear(np.eye(3))}, X, TWO),
+    "strings": ("SVC", {"kernel": kernels.Spectrum(2)}, WORDS, TWO),
+    "sets": ("SVC", {"kernel": kernels.Subset()}, SETS, TWO),
+    "graphs": ("SVC", {"kernel": kernels.WeisfeilerLehman(2)}, GRAPHS, TWO),
     "table": ("SVC", {}, TABLE, THREE),
 }
 
@@ -105,7 +113,7 @@ def square(A, B):
     return (A @ B.T) ** 2
 
 
-@pytest.mark.parametrize("kernel", [square])
+@pytest.mark.parametrize("kernel", [square, kernels.Mapped(kernels.RBF(1), lambda x: 2 * x)])
 def test_a_function_of_the_users_is_supplied_again(tmp_path, kernel):
     model = gpukernel.SVC(kernel=kernel).fit(X, TWO)
     model.save(tmp_path / "m")
