@@ -1,0 +1,177 @@
+"""A fit's gap holds in float64 on every path of the solver, and so do its decision values."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import Referee
+from problems import assert_exact, assert_same_bits, every_kind, make, problem, values
+
+from gpukernel.gram.fused import FusedGram
+from gpukernel.solver.growth import Growth
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """The precisions in which products have been taken."""
+    seen, apply = set(), FusedGram.apply
+
+    def spy(self, *args, **kwargs):
+        seen.add(self.precision)
+        return apply(self, *args, **kwargs)
+
+    monkeypatch.setattr(FusedGram, "apply", spy)
+    return seen
+
+
+@pytest.fixture
+def growths(monkeypatch):
+    """The growth phases that have run."""
+    seen, run = [], Growth.run
+
+    def spy(self, *args, **kwargs):
+        seen.append(self)
+        return run(self, *args, **kwargs)
+
+    monkeypatch.setattr(Growth, "run", spy)
+    return seen
+
+
+@every_kind
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "poly", "sigmoid"])
+def test_a_large_fit_is_exact(kind, kernel, precisions, device):
+    X, y = problem(kind, 3000, 8)
+    X = X.astype(np.float32) + (kind == "OneClassSVM")
+    gamma = 0.02 if kernel == "sigmoid" else "scale"
+    model = make(kind, kernel=kernel, gamma=gamma, coef0=0.5, nu=0.6, device=device).fit(X, y)
+    assert kernel != "rbf" or np.float32 in precisions
+    assert_exact(model, X, y)
+
+
+@every_kind
+@pytest.mark.parametrize("tol", [0.1, 1e-5, 1e-9])
+def test_any_tol_is_met_from_float32_input(kind, tol, device):
+    X, y = problem(kind, 2500)
+    X = X.astype(np.float32)
+    assert_exact(make(kind, tol=tol, device=device).fit(X, y), X, y)
+
+
+@every_kind
+@pytest.mark.parametrize("factor", [30, 1e3, 1e8])
+def test_outliers_do_not_hide_in_the_gap(kind, factor, device):
+    X, y = problem(kind, 2500)
+    X[[3, 1200, 2400]] *= factor
+    X[4] = X[3] + 0.5
+    X = X.astype(np.float32)
+    assert_exact(make(kind, gamma=0.3, C=10, device=device).fit(X, y), X, y)
+
+
+def test_outliers_with_large_multipliers(device):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(300, 150)), 1e3 * rng.normal(size=300)
+    X[:3] *= 1e5
+    assert_exact(make("SVR", C=1e4, gamma=1 / 150, device=device).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVC", "SVR"])
+@pytest.mark.parametrize(("C", "gamma"), [(1e-6, 0.3), (300, 0.02), (1e4, 3.0), (1e8, 50.0)])
+def test_extreme_c(kind, C, gamma, device):
+    X, y = problem(kind, 2200, noise=0.1)
+    X = X.astype(np.float32)
+    assert_exact(make(kind, C=C, gamma=gamma, device=device).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVR", "NuSVR"])
+def test_targets_far_from_zero(kind, device):
+    X, y = problem(kind, 2500)
+    assert_exact(make(kind, device=device).fit(X, y + 1e7), X, y + 1e7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "params"),
+    [
+        ("SVC", 2, {}),
+        ("SVC", 2, {"tol": 1e-8}),
+        ("SVC", 2, {"kernel": "poly", "coef0": 1.0, "C": 0.1}),
+        ("SVC", 4, {}),
+        ("SVR", 0, {"epsilon": 0.3}),
+    ],
+)
+def test_wide_rows_grow_an_active_set(kind, classes, params, growths):
+    X, y = problem(kind, 4400 if classes == 4 else 3000, 200, classes=classes, noise=0.1)
+    X = X.astype(np.float32)
+    model = make(kind, **params, device="cpu").fit(X, y)
+    assert growths
+    assert_exact(model, X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVC", "SVR"])
+def test_support_vectors_may_outgrow_the_kept_matrix(kind, growths):
+    X, y = problem(kind, 2500, 200, noise=0.5)
+    model = make(kind, cache_size=2, device="cpu").fit(X, y)
+    assert growths[0].capacity < len(model.support_) / 2
+    assert_exact(model, X, y)
+
+
+@every_kind
+def test_a_tiny_budget_only_costs_time(kind, device):
+    X, y = problem(kind, 600, classes=3)
+    assert_exact(make(kind, cache_size=0.1, device=device).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVC", "NuSVC", "SVR", "NuSVR"])
+def test_the_linear_kernel_on_badly_scaled_columns(kind, device):
+    X, y = problem(kind, 600, 6)
+    X *= np.logspace(-3, 3, 6)
+    assert_exact(make(kind, kernel="linear", nu=0.7, device=device).fit(X, y), X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVC", "SVR"])
+def test_the_linear_kernel_ignores_a_far_offset(kind, device):
+    X, y = problem(kind, 2500)
+    near, far = (make(kind, kernel="linear", tol=1e-6, device=device) for _ in range(2))
+    assert_allclose(far.fit(X + 1e6, y).coef_, near.fit(X, y).coef_, atol=1e-4)
+    assert_allclose(values(far, X + 1e6), values(near, X), atol=1e-3)
+
+
+@pytest.mark.parametrize("columns", [4, 200])
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+def test_new_rows_near_and_far_are_within_a_tenth_of_tol(kernel, columns, precisions, device):
+    X, y = problem("SVC", 1500, columns, classes=3)
+    model = make("SVC", kernel=kernel, coef0=1.0, C=3, device=device).fit(X, y)
+    new = problem("SVC", 600, columns, seed=1)[0] * np.logspace(-2, 2, 600)[:, None]
+    precisions.clear()
+    assert_allclose(values(model, new), Referee(model, X, y).values(new), rtol=0, atol=1e-4)
+    assert np.float64 in precisions
+
+
+@every_kind
+@pytest.mark.parametrize(("kernel", "columns"), [("rbf", 5), ("rbf", 200), ("linear", 5)])
+def test_a_rows_value_does_not_depend_on_its_batch(kind, kernel, columns):
+    X, y = problem(kind, 900, columns, classes=3)
+    model = make(kind, kernel=kernel, nu=0.9, device="cpu").fit(X + 1, y)
+    X[::50] *= 40
+    whole = values(model, X)
+    for part in (slice(0, 1), slice(77, 78), slice(3, 68), slice(None, None, -1)):
+        assert_array_equal(values(model, X[part]), whole[part])
+
+
+@every_kind
+@pytest.mark.parametrize("columns", [5, 200])
+def test_the_number_of_threads_changes_no_bit(kind, columns):
+    X, y = problem(kind, 2500, columns)
+    one, three = (make(kind, n_jobs=n, device="cpu").fit(X, y) for n in (1, 3))
+    assert_same_bits(one, three)
+    assert_array_equal(values(one, X), values(three, X))
+
+
+@every_kind
+@pytest.mark.parametrize(("kernel", "rows"), [("rbf", 150), ("rbf", 2500), ("linear", 600)])
+@pytest.mark.parametrize("density", [0.15, 1])
+def test_narrow_data_gives_the_same_bits_sparse_and_dense(kind, kernel, rows, density):
+    X, y = problem(kind, rows, 30)
+    X = (X + 1) * (np.random.default_rng(0).random(X.shape) < density)
+    model = lambda: make(kind, kernel=kernel, nu=0.9, device="cpu")  # noqa: E731
+    dense, sparse = model().fit(X, y), model().fit(sp.csr_array(X), y)
+    assert_same_bits(dense, sparse)
+    assert_array_equal(values(dense, X), values(sparse, sp.csr_array(X)))
