@@ -113,6 +113,78 @@ def test_support_vectors_may_outgrow_the_kept_matrix(kind, growths):
     assert_exact(model, X, y)
 
 
+def on_lattice(X, lattice):
+    levels = np.clip(np.rint(40 * X + 100), 0, 255)
+    if lattice == "strays":  # A few values between the levels or beyond them, unseen by a sample.
+        levels[[7, 1001, 2002], :40] += np.array([[0.4], [300], [-300]])
+    shifted = {"flags": X > 0, "offset": levels / 255 + 100, "signed": (levels - 128) / 128}
+    return shifted.get(lattice, levels / 255).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel", "lattice", "columns"),
+    [
+        *(("SVC", "rbf", name, 130) for name in ("pixels", "flags", "offset", "strays")),
+        *(("SVC", "poly", name, 49) for name in ("pixels", "signed", "strays")),
+        ("SVC", "sigmoid", "signed", 64),
+        ("SVR", "rbf", "pixels", 600),
+        ("NuSVC", "rbf", "strays", 64),
+        ("OneClassSVM", "rbf", "pixels", 48),
+    ],
+)
+def test_values_that_fit_a_byte_lose_nothing(kind, kernel, lattice, columns, device):
+    X, y = problem(kind, 2500, columns)
+    X, gamma = on_lattice(X, lattice), (1 if kernel == "sigmoid" else 8) / columns
+    model = make(kind, kernel=kernel, gamma=gamma, degree=2, device=device).fit(X, y)
+    assert_exact(model, X, y)
+
+
+@pytest.mark.parametrize("kind", ["SVC", "SVR"])
+def test_wide_rows_whose_signal_rounding_would_erase(kind, device):
+    X, y = problem(kind, 2500, 200)
+    X[:, 0] = 300 * (np.arange(2500) % 2)
+    assert_exact(make(kind, gamma=0.003, epsilon=0.3, device=device).fit(X, y), X, y)
+
+
+@every_kind
+def test_sparse_rows_with_common_and_rare_columns(kind, device):
+    rng, (X, y) = np.random.default_rng(0), problem(kind, 2500, 10, classes=3)
+    words = (20_000 ** rng.random(50_000)).astype(int)
+    rare = sp.coo_array((rng.random(50_000) / 2, (np.arange(50_000) // 20, words)), (2500, 20_000))
+    X = sp.hstack([rare, X], format="csr")
+    assert_exact(make(kind, gamma=0.1, device=device).fit(X, y), X, y)
+
+
+@every_kind
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_a_start_from_a_sample_with_sorted_rows_and_uneven_weights(kind, kernel, device):
+    X, y = problem(kind, 4500)
+    order, weights = np.argsort(y), 10 ** np.random.default_rng(0).uniform(-2, 1, 4500)
+    X, y = X[order] + 2, y[order]
+    model = make(kind, kernel=kernel, nu=0.7, device=device).fit(X, y, sample_weight=weights)
+    assert_exact(model, X, y, weights)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "decades", "params"),
+    [
+        ("SVC", (1500, 20), 0, {"kernel": "linear", "C": 1000}),
+        ("SVR", (1500, 20), 0, {"kernel": "linear", "C": 1000}),
+        ("SVC", (2500, 100), 2, {"kernel": "linear"}),
+        ("NuSVR", (1500, 30), 2, {"kernel": "linear"}),
+        ("OneClassSVM", (700, 150), 2, {"kernel": "linear", "nu": 0.1, "cache_size": 4}),
+        ("SVC", (600, 10), 0, {"C": 1e5, "gamma": 5e-4}),
+    ],
+)
+def test_ill_conditioned_problems_end_in_few_steps(kind, shape, decades, params, device):
+    """Pairwise steps alone take tens of millions on these."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=shape)
+    y = X[:, 0] + 2 * rng.normal(size=len(X))
+    X, y = X * 10 ** rng.uniform(-decades, decades, shape[1]), y > 0 if kind == "SVC" else y
+    assert_exact(make(kind, **params, max_iter=3 * 10**6, device=device).fit(X, y), X, y)
+
+
 @every_kind
 def test_a_tiny_budget_only_costs_time(kind, device):
     X, y = problem(kind, 600, classes=3)
