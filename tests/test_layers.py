@@ -17,8 +17,9 @@ LAYERS = [
     {"solver"},
     {"model"},
     {"estimators"},
-    {"features", "search", "compare", "plot"},
+    {"features", "search", "compare"},
     {"io"},
+    {"plot"},
     {"cli"},
     {"__init__", "__main__"},
 ]
