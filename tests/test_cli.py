@@ -15,6 +15,7 @@ import pytest
 import torch
 from sklearn import svm
 from sklearn.datasets import dump_svmlight_file, load_diabetes
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import r2_score, root_mean_squared_error
 from sklearn.preprocessing import MinMaxScaler
 
@@ -82,6 +83,14 @@ def test_each_task_trains_saves_and_predicts(run, task, estimator):
 
     assert run("info m --json")["estimator"] == estimator
     assert run("predict m rows.svm --json")["test"] == pytest.approx(trained["test"])
+
+
+def test_ridge_trains_saves_and_predicts(run):
+    rows, y = load_diabetes(return_X_y=True)
+    expected = KernelRidge(alpha=0.5, kernel="rbf", gamma=2).fit(rows, y).score(rows, y)
+    run("train diabetes --task ridge --alpha 0.5 --gamma 2 --model m")
+
+    assert run("predict m diabetes --json")["test"]["r2"] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("width", [2, 5])

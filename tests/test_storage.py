@@ -36,6 +36,7 @@ KINDS = {
     "nu-svc": ("NuSVC", {"kernel": "poly"}, X.astype(np.float32), TWO == 1),
     "svr": ("SVR", {}, X, X[:, 0]),
     "nu-svr": ("NuSVR", {"kernel": "sigmoid"}, X, X[:, 0]),
+    "ridge": ("KernelRidge", {"kernel": "rbf"}, X, X[:, :2]),
     "one-class": ("OneClassSVM", {}, X, None),
     "precomputed": ("SVC", {"kernel": "precomputed"}, X @ X.T, TWO),
     "composed": ("SVC", {"kernel": kernels.RBF(2) + kernels.Bilinear(np.eye(3))}, X, TWO),
@@ -56,7 +57,7 @@ def fitted(kind):
 
 
 def scores(model, kind):
-    method = model.predict if kind.endswith("svr") else model.decision_function
+    method = getattr(model, "decision_function", model.predict)
     return method(KINDS[kind][2])
 
 
