@@ -1,5 +1,7 @@
 """Turns a `device` parameter into `Ops`."""
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,6 +10,15 @@ from joblib import effective_n_jobs
 from gpukernel.ops.base import Ops
 from gpukernel.ops.cpu.device import CpuOps
 from gpukernel.ops.cpu.vector import REGISTER_BYTES
+from gpukernel.ops.plain.device import TorchOps
+from gpukernel.ops.plain.guard import free_bytes
+
+# A GPU must first win back its launches and waits. This is what a CPU does in a few tenths of a
+# second, in multiply-adds, counting LINK_COST of them for the rest of an entry.
+GAINFUL_WORK = 1e10
+LINK_COST = 32
+OLDEST_TRITON = 3, 6
+OLDEST_GPU = 8, 0  # The first whose tensor cores take TF32 and float64.
 
 
 def choose(device: Any, X: Any, *, n_jobs: int | None, entries: float, strict: bool = True) -> Ops:
@@ -15,13 +26,82 @@ def choose(device: Any, X: Any, *, n_jobs: int | None, entries: float, strict: b
 
     Unless `strict`, a device that this machine lacks gives way to the CPU.
     """
-    if device is None and isinstance(X, torch.Tensor):
-        device = X.device
-    if strict and device is not None and str(device) != "cpu":
-        raise ValueError(f"device={device!r} is not available. Use device='cpu'.")
+    wanted = _suited(X, entries) if device is None else _parsed(device)
+    if wanted.type == "cuda":
+        if not (lack := _lack(wanted)):
+            index = torch.cuda.current_device() if wanted.index is None else wanted.index
+            return _cuda_ops(torch.device("cuda", index))
+        if strict:
+            raise ValueError(f"device={str(wanted)!r} is not available: {lack}. Use device='cpu'.")
     return CpuOps(torch.get_num_threads() if n_jobs is None else effective_n_jobs(n_jobs))
 
 
 def describe() -> dict[str, Any]:
     """The devices of this machine, and the code that would run on each."""
-    return {"cpu": f"Numba, {8 * REGISTER_BYTES}-bit vectors, {torch.get_num_threads()} threads"}
+    devices = {"cpu": f"Numba, {8 * REGISTER_BYTES}-bit vectors, {torch.get_num_threads()} threads"}
+    if lack := _lack(torch.device("cuda")):
+        return devices | {"cuda": f"not available: {lack}"}
+    for index in range(torch.cuda.device_count()):
+        gpu, obstacle = torch.cuda.get_device_properties(index), _triton_obstacle(index)
+        path = f"plain torch tiles, since {obstacle}" if obstacle else "fused Triton kernels"
+        devices[f"cuda:{index}"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB, {path}"
+    return devices
+
+
+def _parsed(device: Any) -> torch.device:
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f"device={device!r} is not supported. Use 'cpu', 'cuda' or 'cuda:N'.")
+    return parsed
+
+
+def _suited(X: Any, entries: float) -> torch.device:
+    """A tensor's own device. For other data, CUDA if the job gains by it and the data fits."""
+    if isinstance(X, torch.Tensor):
+        return X.device
+    shape, gpu = getattr(X, "shape", ()), torch.device("cuda")
+    if len(shape) == 2:
+        values = getattr(X, "nnz", math.prod(shape))
+        gains = entries * (values / max(shape[0], 1) + LINK_COST) >= GAINFUL_WORK
+    else:
+        values, gains = 0, entries * LINK_COST >= GAINFUL_WORK
+    usable = gains and not _lack(gpu) and 16 * values < free_bytes(gpu)
+    return gpu if usable else torch.device("cpu")
+
+
+def _lack(gpu: torch.device) -> str:
+    """Why this GPU cannot be used, or nothing."""
+    if not torch.cuda.is_available():
+        built = torch.backends.cuda.is_built()
+        return "torch finds no GPU" if built else f"torch {torch.__version__} is built without CUDA"
+    count = torch.cuda.device_count()
+    return f"the last GPU here is cuda:{count - 1}" if (gpu.index or 0) >= count else ""
+
+
+def _cuda_ops(gpu: torch.device) -> Ops:
+    if _triton_obstacle(gpu.index):
+        return TorchOps(gpu)
+    from gpukernel.ops.triton.device import TritonOps
+
+    return TritonOps(gpu)
+
+
+@cache
+def _triton_obstacle(index: int) -> str:
+    """Why Triton kernels cannot run on this GPU, or nothing."""
+    if torch.version.hip or torch.cuda.get_device_capability(index) < OLDEST_GPU:
+        return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than 3.6"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It builds a C module here, which fails in many ways.
+        return f"Triton cannot start ({error})"
+    return ""

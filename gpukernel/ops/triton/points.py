@@ -1,0 +1,173 @@
+"""Kernel entries on CUDA: shapes the tiles, and launches `tiles`."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from triton import cdiv, next_power_of_2
+
+from gpukernel.ops.base import Precision, Variables, sizes_of, starts_of
+from gpukernel.ops.link import Link
+from gpukernel.ops.plain.points import TorchPoints
+from gpukernel.ops.plain.table import TorchTable
+from gpukernel.ops.triton import ascent, tiles
+from gpukernel.ops.triton.jit import Pieces
+
+if TYPE_CHECKING:
+    from gpukernel.ops.triton.device import TritonOps
+
+PROGRAMS = 1024  # Several for each multiprocessor. With fewer panels, the sources are shared out.
+LINES = 16  # Outputs that share one pass over the entries: the least that a tensor core takes.
+
+
+class Shape(NamedTuple):
+    """A tile is `panel` targets by `strip` sources, and takes `depth` columns at a time."""
+
+    panel: int
+    strip: int
+    depth: int
+    warps: int
+
+
+def shape_of(table: TorchTable, dtype: torch.dtype) -> Shape:
+    """The largest tile that stays in registers."""
+    depth = max(16, next_power_of_2(table.width))
+    if dtype == torch.float64:
+        return Shape(64, 32, depth if depth <= 32 else 16, 4)
+    return Shape(128, 64, depth if depth <= 64 else 32, 8)
+
+
+class Targets(NamedTuple):
+    table: TorchTable
+    rows: torch.Tensor
+    panels: Pieces
+
+
+class Sources(NamedTuple):
+    """`tiles.pack`'s result; and for cold entries, each strip's bounds, their keys and values."""
+
+    values: torch.Tensor
+    halves: torch.Tensor
+    cold: tuple[torch.Tensor | None, ...]
+
+
+class TritonPoints(TorchPoints):
+    ops: "TritonOps"
+
+    def __init__(
+        self, ops: "TritonOps", table: TorchTable, link: Link, precision: Precision
+    ) -> None:
+        super().__init__(ops, table, link, precision)
+        self.shape = shape_of(table, self.dtype)
+        fraction, exponent = math.frexp(link.scale)
+        self.source_scale = link.scale * fraction
+        norm_weight = link.norm_weight * link.scale**2
+        self.factors = ops.array(
+            np.array([2.0**exponent, self.source_scale, norm_weight, link.constant])
+        )
+
+    def targets(self, rows: torch.Tensor, starts: np.ndarray, keep_bytes: int) -> Targets:
+        return Targets(self.table, rows.contiguous(), self.ops.cut(starts, self.shape.panel))
+
+    def sources(self, rows: torch.Tensor) -> Sources:
+        table, (_, strip, depth, _) = self.table, self.shape
+        strips, runs = cdiv(len(rows), strip), cdiv(table.width, depth)
+        values = self.factors.new_empty((strips * strip, runs * depth), dtype=self.dtype)
+        halves = values.new_empty(len(values))
+        if strips:
+            data = table.hot, table.width, table.centre, table.norms, self.factors
+            packed = rows.contiguous(), len(rows), values, runs * depth, halves
+            grid = strips, min(runs, cdiv(PROGRAMS, strips))
+            tiles.pack[grid](*data, *packed, STRIP=strip, DEPTH=depth, num_warps=8)
+        return Sources(values, halves, self._keyed(rows))
+
+    def _keyed(self, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """The cold entries of each strip, in the order that `tiles.sweep` searches."""
+        if self.table.cold is None:
+            return None, None, None
+        cold, strip = self.table.cold.take(rows), self.shape.strip
+        keys = cold.columns.long() * strip + cold.owners % strip
+        order = (cold.owners // strip * (strip * self.table.columns) + keys).argsort()
+        bounds = torch.cat([cold.bounds[:-1:strip], cold.bounds[-1:]])
+        return bounds, keys[order], (cold.values[order] * self.source_scale).to(self.dtype)
+
+    def multiply(
+        self,
+        targets: Any,
+        sources: Any,
+        starts: np.ndarray,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        if not out.numel() or not weights.numel():
+            return
+        segments = np.zeros((len(starts) - 1, 4), np.int64)
+        segments[:, 0], segments[:, 1] = starts[:-1], starts[1:]
+        lines = 1 if len(weights) <= 2 else LINES
+        groups, weights = cdiv(len(weights), lines), weights.contiguous()
+        layers = self._layers(len(targets.panels.host) * groups, segments)
+        layers = max(1, min(layers, self.table.budget_bytes // 64 // out.numel()))
+        if layers == 1 and out.is_contiguous():
+            return self._sweep(targets, sources, segments, weights, out, (1, groups), lines)
+        # Layers are added up afterwards: atomic additions would come in a different order each time.
+        sums = out.new_zeros((layers, *out.shape))
+        self._sweep(targets, sources, segments, weights, sums, (layers, groups), lines)
+        out += sums.sum(dim=0)
+
+    def fill(self, targets: Any, sources: Any, out: torch.Tensor) -> None:
+        if out.numel():
+            self._fill(targets, sources, np.array([[0, len(out), 0, out.stride(0)]]), out)
+
+    def _fill(
+        self, targets: Targets, sources: Sources, segments: np.ndarray, out: torch.Tensor
+    ) -> None:
+        layers = self._layers(len(targets.panels.host), segments)
+        self._sweep(targets, sources, segments, None, out, (layers, 1), 0)
+
+    def _layers(self, programs: int, segments: np.ndarray) -> int:
+        """Among how many programs to share each panel's strips, so as to fill the device."""
+        longest = int((segments[:, 1] - segments[:, 0]).max())
+        return max(1, min(PROGRAMS // programs, longest // (2 * self.shape.strip)))
+
+    def _sweep(
+        self,
+        targets: Targets,
+        sources: Sources,
+        segments: np.ndarray,
+        weights: torch.Tensor | None,
+        out: torch.Tensor,
+        grid: tuple[int, int],
+        lines: int,
+    ) -> None:
+        table, cold, shape = targets.table, targets.table.cold, self.shape
+        outputs, weight_stride = (0, 0) if weights is None else weights.shape
+        tiles.sweep[len(targets.panels.host), *grid](
+            *(targets.panels.device, targets.rows),
+            *(table.hot, table.width, table.centre, table.norms),
+            *((None, None, None) if cold is None else (cold.bounds, cold.columns, cold.values)),
+            *(self.factors, sources.values, sources.values.shape[1], sources.halves, *sources.cold),
+            *(self.ops.array(segments), weights, weight_stride, outputs, out, out.shape[-1]),
+            FUNCTION=self.link.function,
+            DEGREE=self.link.degree,
+            PANEL=shape.panel,
+            STRIP=shape.strip,
+            DEPTH=shape.depth,
+            NARROW=table.width <= shape.depth,
+            LINES=lines,
+            num_warps=shape.warps,
+            num_stages=2,
+        )
+
+    def _ascend(
+        self, variables: Variables, sizes: np.ndarray, goals: np.ndarray, limits: np.ndarray
+    ) -> np.ndarray:
+        """Three launches, however many problems: pack the rows, fill the blocks, ascend."""
+        if sizes.max() > ascent.LARGEST:
+            return super()._ascend(variables, sizes, goals, limits)
+        rows, starts, offsets = variables.rows, variables.problem_starts, starts_of(sizes**2)
+        K = self.factors.new_empty(int(offsets[-1]), dtype=self.dtype)
+        first = starts[:-1]
+        segments = np.stack([first, first + sizes, offsets[:-1] - first * (sizes + 1), sizes], 1)
+        self._fill(self.targets(rows, starts, 0), self.sources(rows), segments, K)
+        return ascent.run(K, offsets[:-1], sizes_of(starts), variables, goals, limits)
