@@ -110,7 +110,7 @@ class TritonPoints(TorchPoints):
         layers = max(1, min(layers, self.table.budget_bytes // 64 // out.numel()))
         if layers == 1 and out.is_contiguous():
             return self._sweep(targets, sources, segments, weights, out, (1, groups), lines)
-        # Layers are added up afterwards: atomic additions would come in a different order each time.
+        # Layers are added up afterwards, since atomic additions come in no fixed order.
         sums = out.new_zeros((layers, *out.shape))
         self._sweep(targets, sources, segments, weights, sums, (layers, groups), lines)
         out += sums.sum(dim=0)

@@ -55,7 +55,7 @@ def pack(
     STRIP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Program (s, c) writes strip s of the sources, from every num_programs(1)-th run of columns."""
+    """Program (s, c) writes every num_programs(1)-th run of columns of strip s."""
     j = tl.program_id(0).to(tl.int64) * STRIP + tl.arange(0, STRIP)
     row = tl.load(rows + j, mask=j < count, other=0)
     for first in range(tl.program_id(1) * DEPTH, padded, tl.num_programs(1) * DEPTH):

@@ -1,0 +1,31 @@
+"""The implementations of `Ops`: on the GPU where there is one, and else on CPU tensors.
+
+Without a GPU, Triton interprets its kernels. It must be told so before it is imported.
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from gpukernel.ops.cpu.device import CpuOps
+from gpukernel.ops.plain.device import TorchOps
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+LINUX_ONLY = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
+TRITON = pytest.param("triton", marks=[pytest.mark.triton, LINUX_ONLY])
+
+
+def make_ops(backend):
+    if backend == "numba":
+        return CpuOps(2)
+    if backend == "torch":
+        return TorchOps(DEVICE)
+    from gpukernel.ops.triton.device import TritonOps
+
+    return TritonOps(DEVICE)
