@@ -28,4 +28,4 @@ def make_ops(backend):
         return TorchOps(DEVICE)
     from gpukernel.ops.triton.device import TritonOps
 
-    return TritonOps(DEVICE)
+    return TritonOps(DEVICE, torch.cuda.get_device_capability(DEVICE) if HAS_GPU else (9, 0))

@@ -331,7 +331,7 @@ def test_ascend_on_stored_blocks(ops, precision, form):
     assert list(steps[[1, 3, 4, 5]]) == [0, 0, 2, 0]
 
 
-@pytest.mark.parametrize("size", [512, 513, 1025, 2048, 4096, 4097])
+@pytest.mark.parametrize("size", [512, 513, 1025, 2048, 2049])
 def test_ascend_at_each_size_of_program(ops, size):
     problems = Problems("svc", [size])
     goals, limits, variables = np.array([0.01]), np.array([100]), problems.variables(ops)

@@ -33,7 +33,7 @@ SWEEPS = [
     (SINGLE, DOUBLE, 30, False, "rbf", 3),
     (DOUBLE, DOUBLE, 784, True, "tanh", 1),
 ]
-ASCENTS = [(SINGLE, 2048), (SINGLE, 4096), (DOUBLE, 4096)]
+ASCENTS = [(SINGLE, 2048), (DOUBLE, 2048), (DOUBLE, 512)]
 
 
 def compile_instead_of_running(capability):
@@ -91,8 +91,9 @@ def variables_of(ops, size):
 
 
 def main():
-    compile_instead_of_running(int(sys.argv[1]))
-    ops, sweeps, ascents = TritonOps(torch.device("cpu")), SWEEPS, ASCENTS
+    capability = int(sys.argv[1])
+    compile_instead_of_running(capability)
+    ops, sweeps, ascents = TritonOps(torch.device("cpu"), divmod(capability, 10)), SWEEPS, ASCENTS
     if "--all" in sys.argv:
         types, widths = (SINGLE, DOUBLE), (8, 30, 54, 64, 130, 784)
         sweeps = itertools.product(types, types, widths, (False, True), LINKS, (0, 1, 3))

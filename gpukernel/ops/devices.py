@@ -86,7 +86,7 @@ def _cuda_ops(gpu: torch.device) -> Ops:
         return TorchOps(gpu)
     from gpukernel.ops.triton.device import TritonOps
 
-    return TritonOps(gpu)
+    return TritonOps(gpu, torch.cuda.get_device_capability(gpu))
 
 
 @cache

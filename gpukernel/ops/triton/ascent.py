@@ -15,7 +15,7 @@ from gpukernel.ops.base import Variables, sizes_of
 from gpukernel.ops.plain.transfer import download, upload
 from gpukernel.ops.triton.jit import launched, ordered, rise_offset
 
-WARPS = {512: 4, 1024: 4, 2048: 8, 4096: 16}  # By the variables that a program holds.
+WARPS = {512: 4, 1024: 4, 2048: 8}  # By the variables that a program holds.
 LARGEST = max(WARPS)
 
 

@@ -22,9 +22,9 @@ class TritonOps(TorchOps):
     block_rows = 2016  # Just within a program of 2,048, with room for the worst pair.
     whole_rows = ascent.LARGEST
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, capability: tuple[int, int]) -> None:
         super().__init__(device)
-        self.cut = Cutter(device)
+        self.capability, self.cut = capability, Cutter(device)
 
     def points(self, table: Table, link: Link, precision: Precision) -> TritonPoints:
         return TritonPoints(self, cast(TorchTable, table), link, precision)

@@ -30,12 +30,17 @@ class Shape(NamedTuple):
     warps: int
 
 
-def shape_of(table: TorchTable, dtype: torch.dtype) -> Shape:
-    """The largest tile that stays in registers."""
+def shape_of(table: TorchTable, dtype: torch.dtype, capability: tuple[int, int]) -> Shape:
+    """The largest tile that stays in registers.
+
+    Hopper's tensor cores read float32 operands from shared memory. Others need them in registers.
+    """
     depth = max(16, next_power_of_2(table.width))
     if dtype == torch.float64:
         return Shape(64, 32, depth if depth <= 32 else 16, 4)
-    return Shape(128, 64, depth if depth <= 64 else 32, 8)
+    if capability[0] == 9:
+        return Shape(128, 64, depth if depth <= 64 else 32, 8)
+    return Shape(64, 32, depth if depth <= 64 else 32, 8)
 
 
 class Targets(NamedTuple):
@@ -59,7 +64,7 @@ class TritonPoints(TorchPoints):
         self, ops: "TritonOps", table: TorchTable, link: Link, precision: Precision
     ) -> None:
         super().__init__(ops, table, link, precision)
-        self.shape = shape_of(table, self.dtype)
+        self.shape = shape_of(table, self.dtype, ops.capability)
         fraction, exponent = math.frexp(link.scale)
         self.source_scale = link.scale * fraction
         norm_weight = link.norm_weight * link.scale**2
@@ -141,6 +146,7 @@ class TritonPoints(TorchPoints):
         lines: int,
     ) -> None:
         table, cold, shape = targets.table, targets.table.cold, self.shape
+        narrow = table.width <= shape.depth
         outputs, weight_stride = (0, 0) if weights is None else weights.shape
         tiles.sweep[len(targets.panels.host), *grid](
             *(targets.panels.device, targets.rows),
@@ -152,8 +158,8 @@ class TritonPoints(TorchPoints):
             DEGREE=self.link.degree,
             PANEL=shape.panel,
             STRIP=shape.strip,
-            DEPTH=shape.depth,
-            NARROW=table.width <= shape.depth,
+            DEPTH=shape.depth if narrow or lines <= 1 else 16,  # Their sums need the registers.
+            NARROW=narrow,
             LINES=lines,
             num_warps=shape.warps,
             num_stages=2,

@@ -29,28 +29,25 @@ def _shifted(
     width: tl.tensor,
     centre: tl.tensor,
     row: tl.tensor,
-    real: tl.tensor,
     k: tl.tensor,
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """Columns k of some rows, less the centre. Columns past the width are zero."""
-    inside = real[:, None] & (k < width)[None, :]
-    x = tl.load(table + row[:, None] * width + k[None, :], mask=inside, other=0.0).to(dtype)
-    middle = tl.load(centre + k, mask=k < width, other=0.0).to(dtype)
-    return tl.where(inside, x - middle[None, :], 0.0)
+    x = tl.load(table + row[:, None] * width + k[None, :], mask=(k < width)[None, :], other=0.0)
+    return x.to(dtype) - tl.load(centre + k, mask=k < width, other=0.0).to(dtype)[None, :]
 
 
 @launched("values", "padded")
 def pack(
     table: tl.tensor,
-    width: tl.int64,
+    width: tl.int32,
     centre: tl.tensor,
     norms: tl.tensor,
     factors: tl.tensor,
     rows: tl.tensor,
     count: tl.int64,
     values: tl.tensor,
-    padded: tl.int64,
+    padded: tl.int32,
     halves: tl.tensor,
     STRIP: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -60,8 +57,8 @@ def pack(
     row = tl.load(rows + j, mask=j < count, other=0)
     for first in range(tl.program_id(1) * DEPTH, padded, tl.num_programs(1) * DEPTH):
         k = first + tl.arange(0, DEPTH)
-        v = _shifted(table, width, centre, row, j < count, k, tl.float64)
-        tl.store(values + j[:, None] * padded + k[None, :], v * tl.load(factors + SOURCE_SCALE))
+        v = _shifted(table, width, centre, row, k, tl.float64) * tl.load(factors + SOURCE_SCALE)
+        tl.store(values + j[:, None] * padded + k[None, :], tl.where(j[:, None] < count, v, 0.0))
     if tl.program_id(1) == 0:
         tl.store(halves + j, _halves(norms, row, j < count, factors))
 
@@ -141,7 +138,7 @@ def sweep(
     pieces: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
-    width: tl.int64,
+    width: tl.int32,
     centre: tl.tensor,
     norms: tl.tensor,
     cold_bounds: tl.tensor,
@@ -149,7 +146,7 @@ def sweep(
     cold_values: tl.tensor,
     factors: tl.tensor,
     values: tl.tensor,
-    padded: tl.int64,
+    padded: tl.int32,
     halves: tl.tensor,
     key_bounds: tl.tensor,
     keys: tl.tensor,
@@ -181,11 +178,11 @@ def sweep(
     begin, end = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
     i, k = first + tl.arange(0, PANEL), tl.arange(0, DEPTH)
     real = i < last
-    row = tl.load(rows + i, mask=real, other=0)
+    row = tl.load(rows + tl.minimum(i, last - 1))  # Repeating a row spares its loads a mask.
     own = _halves(norms, row, real, factors).to(dtype)
     scale = tl.load(factors + TARGET_SCALE)
     if NARROW:
-        u = (_shifted(table, width, centre, row, real, k, wider) * scale.to(wider)).to(dtype)
+        u = (_shifted(table, width, centre, row, k, wider) * scale.to(wider)).to(dtype)
     if LINES == 1:
         line, sums = tl.program_id(2).to(tl.int64), tl.zeros([PANEL], tl.float64)
     elif LINES > 1:
@@ -195,13 +192,14 @@ def sweep(
     strips = tl.where(begin < end, (end + STRIP - 1) // STRIP, 0)
     for strip in range(begin // STRIP + tl.program_id(1), strips, tl.num_programs(1)):
         j = strip * STRIP + tl.arange(0, STRIP)
-        sources = values + j[None, :] * padded + k[:, None]
+        sources = values + strip * STRIP * padded + k[:, None]
+        sources += tl.arange(0, STRIP)[None, :].to(tl.int64) * padded
         if NARROW:
             t = _dot(u, tl.load(sources))
         else:
             t = tl.zeros([PANEL, STRIP], dtype)
             for column in range(0, padded, DEPTH):
-                part = _shifted(table, width, centre, row, real, column + k, wider)
+                part = _shifted(table, width, centre, row, column + k, wider)
                 t += _dot((part * scale.to(wider)).to(dtype), tl.load(sources + column))
         if keys is not None:
             at = tl.load(cold_bounds + row, mask=real, other=0)

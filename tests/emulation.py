@@ -1,0 +1,94 @@
+"""Makes CPU tensors as strict as a GPU's, and counts the times that the host would wait for one."""
+
+import traceback
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+READS = {"item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__"}
+INDEXING = {"__getitem__", "__setitem__"}
+CREATION = {"tensor", "as_tensor", "asarray"}
+# The sizes of these results depend on values.
+SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "bincount", "isin", "unique_consecutive"}
+
+
+class Waits(Counter):
+    """By the function of the package, above `ops`, that caused them."""
+
+    def add(self):
+        frames = [f for f, _ in traceback.walk_stack(None) if "__package__" in f.f_globals]
+        names = [(f.f_globals["__package__"] or "", f.f_code.co_name) for f in frames]
+        ours = (n for p, n in names if p.startswith("gpukernel") and "gpukernel.ops" not in p)
+        self[next(ours, "ops")] += 1
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what crosses between NumPy and torch. Only `.cpu()` makes a tensor of the host's."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits, self.on_host = waits, WeakTensorKeyDictionary()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("numpy", "__array__"):
+            if args[0] in self.on_host:
+                return func(*args, **kwargs)
+            assert kwargs.get("force"), "NumPy was handed a tensor of the GPU's."
+            self.waits.add()
+            return func(*args, **kwargs).copy()
+        if name in READS:
+            self.waits.add()
+        if name == "cpu":
+            copy = args[0].clone()
+            self.on_host[copy] = True
+            return copy
+        if any(isinstance(leaf, np.ndarray) for leaf in tree_leaves((args, kwargs))):
+            assert name in INDEXING | CREATION, f"{name} mixes a tensor with a NumPy array."
+            self.waits.add()  # torch copies it to the GPU, and waits for that.
+        result = func(*args, **kwargs)
+        return result.clone() if kwargs.get("non_blocking") else result
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        indices = args[1] if name in ("index", "index_put_") else []
+        masked = any(index is not None and index.dtype == torch.bool for index in indices)
+        unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
+        if name in SIZED_BY_VALUES or masked or unsized:
+            self.waits.add()
+        result = func(*args, **kwargs)
+        strays = [leaf for leaf in tree_leaves(result) if getattr(leaf, "is_meta", False)]
+        assert not strays, f"{name} made a tensor on the default device, not on the job's."
+        return result
+
+
+@contextmanager
+def emulated_gpu():
+    """Yields the waits. The default device is "meta", so a tensor made without `device=` shows."""
+    waits = Waits()
+    with ExitStack() as stack:
+        for mode in (torch.device("meta"), _Functions(waits), _Operators(waits)):
+            stack.enter_context(mode)
+        yield waits
+
+
+def unobserved(function):
+    """For Triton's interpreter, which reads tensors through NumPy where a GPU would not."""
+
+    def run(*args, **kwargs):
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return run
