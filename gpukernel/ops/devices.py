@@ -62,12 +62,9 @@ def _suited(X: Any, entries: float) -> torch.device:
     """A tensor's own device. For other data, CUDA if the job gains by it and the data fits."""
     if isinstance(X, torch.Tensor):
         return X.device
-    shape, gpu = getattr(X, "shape", ()), torch.device("cuda")
-    if len(shape) == 2:
-        values = getattr(X, "nnz", math.prod(shape))
-        gains = entries * (values / max(shape[0], 1) + LINK_COST) >= GAINFUL_WORK
-    else:
-        values, gains = 0, entries * LINK_COST >= GAINFUL_WORK
+    shape, gpu = getattr(X, "shape", None) or (1,), torch.device("cuda")
+    values = getattr(X, "nnz", math.prod(shape))
+    gains = entries * (values / max(shape[0], 1) + LINK_COST) >= GAINFUL_WORK
     usable = gains and not _lack(gpu) and 16 * values < free_bytes(gpu)
     return gpu if usable else torch.device("cpu")
 

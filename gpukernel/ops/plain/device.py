@@ -103,7 +103,7 @@ class TorchOps(Ops):
         state = self.host(torch.stack([v.low, v.high, v.b, v.g]))
         low, high, b, g = state
         local = Variables(np.arange(len(b)), low, high, b, g, v.starts, v.groups, v.epsilon)
-        for p in ((limits > 0) & (sizes_of(v.problem_starts) > 0)).nonzero()[0]:
+        for p in ((limits > 0) & (sizes_of(v.problem_starts) > 0)).nonzero()[0].tolist():
             one, block = slice(p, p + 1), self.host(blocks[p])
             steps[one] = self.cpu.ascend([block], local.problems(p, p + 1), goals[one], limits[one])
         v.b[:], v.g[:] = self.array(state[2:])

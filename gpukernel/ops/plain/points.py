@@ -117,7 +117,7 @@ class TorchPoints(Points):
     ) -> np.ndarray:
         """`ascend` on problems whose blocks fit together. One that may not step has size 0."""
         blocks = [self.ops.matrix(size, self.precision) for size in sizes.tolist()]
-        for p in sizes.nonzero()[0]:
+        for p in sizes.nonzero()[0].tolist():
             rows = variables.problems(p, p + 1).rows
             self.fill(self.targets(rows, one_segment(len(rows)), 0), self.sources(rows), blocks[p])
         return self.ops.ascend(blocks, variables, goals, limits)

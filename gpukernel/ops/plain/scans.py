@@ -44,7 +44,9 @@ def gathered(
         best = values == tops[side, owner]
         np.minimum.at(places[side], owner[best], summaries[best, 2 + side].astype(np.int64))
     free, free_rise = (np.bincount(owner, summaries[:, k], segments) for k in (4, 5))
-    return Scan(rise, fall, *tops, *places, free.astype(np.int64), free_rise)
+    return Scan(
+        rise, fall, tops[0], tops[1], places[0], places[1], free.astype(np.int64), free_rise
+    )
 
 
 def mark_largest(scores: torch.Tensor, starts: np.ndarray, count: int, marks: torch.Tensor) -> None:

@@ -100,7 +100,8 @@ class TorchTable(Table):
 
     def like(self, X: Matrix) -> "TorchTable":
         layout = self.columns, self.hot_columns, self.host_centre, self.budget_bytes
-        return TorchTable(*_split(X, self.hot_columns, self.device), *layout)
+        hot, cold = _split(X, self.hot_columns, self.device)
+        return TorchTable(hot, cold, *layout)
 
     def shifted(self, rows: torch.Tensor | slice) -> torch.Tensor:
         """The hot part of some rows, less the centre, in float64."""

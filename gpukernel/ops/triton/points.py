@@ -37,7 +37,7 @@ def shape_of(table: TorchTable, dtype: torch.dtype, capability: tuple[int, int])
     """
     depth = max(16, next_power_of_2(table.width))
     if dtype == torch.float64:
-        return Shape(64, 32, depth if depth <= 32 else 16, 4)
+        return Shape(64, 32, depth if depth <= 32 else 16, 8)
     if capability[0] == 9:
         return Shape(128, 64, depth if depth <= 64 else 32, 8)
     return Shape(64, 32, depth if depth <= 64 else 32, 8)

@@ -1,0 +1,205 @@
+"""The choice of device, and what surrounds a job on it. Most GPUs here are mocks."""
+
+import sys
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from backends import DEVICE, HAS_GPU, LINUX_ONLY
+
+from gpukernel import SVC, load
+from gpukernel.ops import choose, describe, devices
+from gpukernel.ops.plain import guard
+from gpukernel.ops.plain.device import TorchOps
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="no CUDA device")
+rng = np.random.default_rng(0)
+X = rng.normal(size=(3000, 8)).astype(np.float32)
+y = X[:, 0] * X[:, 1] > 0
+GB = 2**30
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """gpus(count) makes torch report that many GPUs, each with 10 GB free."""
+
+    def install(count, capability=(9, 0)):
+        answers = {
+            "is_available": count > 0,
+            "device_count": count,
+            "current_device": count - 1,
+            "get_device_capability": capability,
+            "get_device_properties": SimpleNamespace(name="Mock", total_memory=16 * GB),
+            "mem_get_info": (9 * GB, 16 * GB),
+            "memory_reserved": 3 * GB,
+            "memory_allocated": 2 * GB,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        devices._triton_obstacle.cache_clear()
+
+    yield install
+    devices._triton_obstacle.cache_clear()
+
+
+def chosen(device, data=X, entries=1e12, strict=True):
+    return str(choose(device, data, n_jobs=1, entries=entries, strict=strict).device)
+
+
+def test_cuda_without_a_gpu_is_refused(gpus):
+    gpus(0)
+    with pytest.raises(ValueError, match=r"device='cuda' is not available: torch .*device='cpu'"):
+        SVC(device="cuda").fit(X, y)
+    assert chosen(None) == "cpu"
+    assert describe()["cuda"].startswith("not available")
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:x", "mps", ""])
+def test_other_devices_are_refused(name):
+    with pytest.raises(ValueError, match="Use 'cpu', 'cuda' or 'cuda:N'"):
+        SVC(device=name).fit(X, y)
+
+
+def test_a_named_device_is_obeyed_or_refused(gpus):
+    gpus(2, (7, 5))
+    names = "cpu", "cuda", torch.device("cuda:0")
+    assert [chosen(name, entries=1) for name in names] == ["cpu", "cuda:1", "cuda:0"]
+    with pytest.raises(ValueError, match="the last GPU here is cuda:1"):
+        chosen("cuda:2")
+    assert chosen("cuda:2", strict=False) == "cpu"
+
+
+def test_the_default_is_a_gpu_for_large_jobs_that_fit(gpus):
+    gpus(1, (7, 5))
+    assert chosen(None) == chosen(None, ["text"]) == "cuda:0"
+    assert chosen(None, sp.csr_array((10**5, 10**6))) == "cuda:0"
+    assert chosen(None, entries=1e6) == chosen(None, torch.as_tensor(X)) == "cpu"
+    assert chosen(None, np.broadcast_to(0.0, (10**7, 1000))) == "cpu"
+
+
+def test_without_triton_or_on_an_old_gpu_torch_does_the_work(gpus, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for capability, reason in (((9, 0), "Triton is not installed"), ((7, 5), "capability 8.0")):
+        gpus(1, capability)
+        assert type(choose("cuda", X, n_jobs=None, entries=1)) is TorchOps
+        assert describe()["cuda:0"].startswith("Mock, 16 GB, plain torch tiles")
+        assert reason in describe()["cuda:0"]
+
+
+@pytest.mark.triton
+@LINUX_ONLY
+def test_triton_is_used_if_it_starts(gpus, monkeypatch):
+    import triton
+
+    def broken():
+        raise RuntimeError("Failed to find C compiler")
+
+    for start, kind, words in ((broken, "TorchOps", "C compiler"), (str, "TritonOps", "fused")):
+        gpus(1)
+        driver = SimpleNamespace(active=SimpleNamespace(get_current_target=start))
+        monkeypatch.setattr(triton.runtime, "driver", driver)
+        assert type(choose("cuda", X, n_jobs=None, entries=1)).__name__ == kind
+        assert words in describe()["cuda:0"]
+
+
+def test_a_model_from_a_gpu_predicts_without_one(gpus, device, tmp_path):
+    model = SVC(device=device).fit(X, y).set_params(device="cuda")
+    model.save(tmp_path / "model.safetensors")
+    expected = model.set_params(device=device).decision_function(X)
+    gpus(0)
+    for other in (load(tmp_path / "model.safetensors"), model.set_params(device="cuda")):
+        np.testing.assert_allclose(other.decision_function(X), expected, rtol=0, atol=2e-4)
+
+
+def test_the_budget_follows_free_memory(gpus):
+    gpus(1)
+    assert TorchOps(torch.device("cuda:0")).default_budget() == 4 * GB
+    assert [guard.budget_of(free) for free in (0, 3 * GB, 79 * GB)] == [2**22, GB, 8 * GB]
+
+
+def test_out_of_memory_frees_the_attempt_and_retries_with_less():
+    budgets, held = [], []
+
+    def job(budget_bytes):
+        assert not any(reference() for reference in held)
+        tile = np.zeros(3).view(type("Tile", (np.ndarray,), {"__bool__": lambda _: True}))
+        budgets.append(budget_bytes / 2**20), held.append(weakref.ref(tile))
+        if budget_bytes > 20 * 2**20:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return "done"
+
+    assert TorchOps(DEVICE).run(job, 256) == "done"
+    assert budgets == [256, 64, 16]
+
+
+@pytest.mark.parametrize(
+    ("message", "kind", "words"),
+    [
+        ("CUDA error: out of memory", MemoryError, "even with cache_size=4 "),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED", MemoryError, "cache_size"),
+        ("another fault", RuntimeError, "another fault"),
+    ],
+)
+def test_a_job_that_always_fails_says_why(message, kind, words):
+    def job(budget_bytes):
+        raise RuntimeError(message)
+
+    with pytest.raises(kind, match=words):
+        TorchOps(DEVICE).run(job, None)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "on", "off"),
+    [
+        (torch.backends.cuda.matmul, "allow_tf32", True, False),
+        (torch.backends.cuda.matmul, "fp32_precision", "tf32", "none"),
+        (torch.backends, "fp32_precision", "tf32", "none"),
+    ],
+)
+def test_tf32_is_off_within_a_job_however_it_was_set(owner, name, on, off):
+    matmul, ops = torch.backends.cuda.matmul, TorchOps(DEVICE)
+
+    def job(_):
+        ops.run(lambda _: None, 1)  # As if another thread's job ended meanwhile.
+        return matmul.fp32_precision, matmul.allow_tf32
+
+    matmul.fp32_precision = "none"
+    setattr(owner, name, on)
+    try:
+        assert ops.run(job, 1) == ("ieee", False)
+        assert (getattr(owner, name), matmul.fp32_precision) == (on, "tf32")
+    finally:
+        setattr(owner, name, off)
+    assert matmul.fp32_precision != "tf32"
+
+
+@needs_gpu
+def test_cuda_tensors_stay_on_the_gpu_and_on_the_callers_stream():
+    expected = SVC(device="cuda").fit(X, y).decision_function(X)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        data = torch.as_tensor(X, device="cuda")
+        model = SVC(gamma=SVC(device="cpu").fit(X, y).gamma_).fit(data, torch.as_tensor(y).cuda())
+        values = model.decision_function(data)
+        assert torch.cuda.current_stream() == stream
+        assert model.device_ == str(values.device) == "cuda:0"
+        np.testing.assert_array_equal(values.cpu().numpy(), expected)
+
+
+@needs_gpu
+def test_rows_past_two_billion_elements():
+    if guard.free_bytes(DEVICE) < 20 * GB:
+        pytest.skip("needs 20 GB on the GPU")
+    from gpukernel.ops import Link, one_segment
+
+    data = torch.rand((2**21 + 300, 1024), device=DEVICE)
+    ops = choose("cuda", data, n_jobs=None, entries=1)
+    table = ops.table(data, centred=True, budget_bytes=4 * GB)
+    points, rows = ops.points(table, Link.gaussian(0.005), np.float32), ops.arange(len(data))[-200:]
+    K = ops.matrix(200, np.float32)
+    points.fill(points.targets(rows, one_segment(200), 0), points.sources(rows), K)
+    last = data[-200:].double()
+    assert (K - torch.exp(-0.005 * torch.cdist(last, last) ** 2)).abs().max() < 1e-5
