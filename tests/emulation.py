@@ -52,6 +52,10 @@ class _Functions(TorchFunctionMode):
         if any(isinstance(leaf, np.ndarray) for leaf in tree_leaves((args, kwargs))):
             assert name in INDEXING | CREATION, f"{name} mixes a tensor with a NumPy array."
             self.waits.add()  # torch copies it to the GPU, and waits for that.
+        elif name == "__setitem__" and not isinstance(args[2], torch.Tensor):
+            indices = [leaf for leaf in tree_leaves(args[1]) if isinstance(leaf, torch.Tensor)]
+            if any(index.dtype != torch.bool for index in indices):
+                self.waits.add()  # Likewise a number that is assigned through indices.
         result = func(*args, **kwargs)
         return result.clone() if kwargs.get("non_blocking") else result
 

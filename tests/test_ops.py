@@ -184,6 +184,19 @@ def test_combine_and_project_make_a_linear_product(ops, layout, budget):
         np.testing.assert_allclose(ops.host(out)[a:b], expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("budget", [2**17, BUDGET])
+def test_combine_many_short_segments(ops, budget):
+    rng, X = np.random.default_rng(0), rows_of("dense", 300)
+    starts = starts_of(rng.integers(0, 4, 400))
+    rows, weights = rng.integers(0, 300, starts[-1]), rng.normal(size=starts[-1])
+    table, out = ops.table(X, centred=False, budget_bytes=budget), ops.zeros(400)
+    vectors = table.combine(ops.array(rows), starts, ops.array(weights))
+    table.project(ops.zeros(400, "int64"), np.arange(401), vectors, out)
+    terms = gram(X[:1], X[rows], "linear")[0] * weights
+    expected = [terms[a:z].sum() for a, z in pairwise(starts)]
+    np.testing.assert_allclose(ops.host(out), expected, rtol=0, atol=1e-13)
+
+
 @pytest.mark.parametrize("sizes", [[0], [1], [500], [0, 7, 0, 0, 300, 1, 0]])
 def test_select_and_spread(ops, sizes):
     rng, starts = np.random.default_rng(0), starts_of(sizes)

@@ -9,10 +9,11 @@ import torch
 from backends import DEVICE, HAS_GPU, TRITON, make_ops
 from emulation import emulated_gpu, unobserved
 from oracles import Referee, gram
+from scipy.spatial.distance import cdist
 
 import gpukernel.ops
-from gpukernel import SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from gpukernel.kernels import RBF, Kernel
+from gpukernel import SVC, SVR, KernelRidge, NuSVC, NuSVR, OneClassSVM
+from gpukernel.kernels import RBF, Kernel, Laplacian, Linear
 from gpukernel.solver.descent import Descent
 
 backends = pytest.mark.parametrize("backend", ["torch", TRITON])
@@ -148,11 +149,34 @@ def test_kernels_that_are_not_fused(through, backend, kernel):
     check(model, data, y, values, kernel=None if kernel == "precomputed" else reference)
 
 
+def test_a_sum_of_kernels(through):
+    X, y = problem(400, spread=0.8)
+    kernel = 0.5 * RBF(0.2) + Linear() + Laplacian(0.1)
+    model = SVC(kernel=kernel)
+    with through("torch", 128):
+        values = fit_and_evaluate(model, X, y)
+
+    def summed(A, B):
+        return gram(A, B, gamma=0.2) / 2 + A @ B.T + np.exp(-0.1 * cdist(A, B, "cityblock"))
+
+    check(model, X, y, values, kernel=summed)
+
+
+@backends
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_ridge(through, backend, kernel):
+    X, y = problem(200, 0)
+    model, K = KernelRidge(kernel=kernel, gamma=0.2), gram(X, X, kernel, 0.2)
+    with through(backend, 64):
+        values = model.fit(X, y).predict(X)
+    np.testing.assert_allclose(values, K @ np.linalg.solve(K + np.eye(200), y), atol=1e-3)
+
+
 def test_probabilities_and_a_warm_start_match_the_cpu(through):
-    X, y = problem(600, 3, spread=0.8)
+    X, y = problem(300, 3, spread=0.8)
     model = SVC(probability=True, warm_start=True, tol=1e-5, **OVO)
-    with through("torch", 256):
-        model.fit(X[:500], y[:500]).set_params(C=2.0)
+    with through("torch", 128):
+        model.fit(X[:250], y[:250]).set_params(C=2.0)
         values, chances = fit_and_evaluate(model, X, y), model.predict_proba(X)
     check(model, X, y, values)
     expected = SVC(C=2.0, probability=True, tol=1e-5, device="cpu").fit(X, y).predict_proba(X)

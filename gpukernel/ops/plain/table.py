@@ -23,6 +23,7 @@ FREQUENT = 1 / 64  # The share of rows that makes a column hot, if the budget al
 CROWDED = 1 / 3  # From this share on, a column takes less room dense than compressed.
 COLD_COST = 16  # A cold entry, in hot ones. It also covers the bytes that sorting one takes.
 PASS_VALUES = 2**25  # Of one temporary in a pass over rows. More would gain nothing.
+FEW_SEGMENTS = 256  # Summed by a matrix product. With more, a thread for each sum fills a GPU.
 MIXER = 0x2545F4914F6CDD1D
 
 
@@ -145,12 +146,18 @@ class TorchTable(Table):
         """The hot columns come first, and then every column again for its cold entries."""
         segments = len(starts) - 1
         vectors = weights.new_zeros((segments, self.width + self.columns * (self.cold is not None)))
-        for part in self._passes(len(rows), segments):
-            owner = owners(starts, part, self.device)
-            low, high = starts.searchsorted([part.start, part.stop - 1], "right").tolist()
-            members = owner == torch.arange(low - 1, high, device=self.device)[:, None]
-            sums = (members * weights[part]) @ self.shifted(rows[part])
-            vectors[low - 1 : high, : self.width] += sums
+        few = segments <= FEW_SEGMENTS
+        for part in self._passes(len(rows), segments * few):
+            owner, shifted = owners(starts, part, self.device), self.shifted(rows[part])
+            if few:
+                members = owner == torch.arange(segments, device=self.device)[:, None]
+                vectors[:, : self.width] += (members * weights[part]) @ shifted
+            else:
+                low, high = starts.searchsorted([part.start, part.stop - 1], "right").tolist()
+                cuts = starts[low - 1 : high + 1].clip(part.start, part.stop) - part.start
+                terms, offsets = shifted.mul_(weights[part, None]), upload(cuts, self.device)
+                sums = torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)
+                vectors[low - 1 : high, : self.width] += sums
             if self.cold is not None:
                 cold = self.cold.take(rows[part])
                 at = owner[cold.owners], cold.columns.long() + self.width
