@@ -21,6 +21,7 @@ from gpukernel.ops import Array, Ops, one_segment
 
 TILE_COPIES = 8  # A formula is assumed to hold this many temporaries the size of its tile.
 DIAGONAL_ROWS = 64
+LEAST_COST = 128  # An entry that torch or a user's function computes is never cheap.
 
 
 class View(NamedTuple):
@@ -41,7 +42,7 @@ class TiledGram(Gram):
         shape = getattr(data, "shape", ())
         self.size = shape[0] if shape else len(data)
         self.row_bytes = 8 * (math.prod(shape[1:]) + 1)
-        self.cost = max(ops.dear_cost, self.row_bytes / 8)
+        self.cost = max(LEAST_COST, self.row_bytes / 8)
 
     @abstractmethod
     def take(self, rows: Array) -> Any: ...
@@ -123,7 +124,7 @@ class FormulaGram(TiledGram):
         super().__init__(ops, data, budget_bytes=budget_bytes)
         self.formula, self.positive, self.device = formula, positive, torch.device(ops.device)
         self.row_bytes = 8 * formula.row_values(data)
-        self.cost = max(ops.dear_cost, self.row_bytes / 8)
+        self.cost = max(LEAST_COST, self.row_bytes / 8)
 
     def like(self, X: Data) -> Self:
         options: dict[str, Any] = {"positive": self.positive, "budget_bytes": self.budget_bytes}

@@ -161,7 +161,7 @@ class Descent:
         group_gaps = (scan.top_rise + scan.top_fall).reshape(-1, groups)
         worst = (group_gaps.argmax(axis=1) + groups * np.arange(len(gaps)))[gaps > 0]
         pairs = ops.array(np.stack([scan.riser[worst], scan.faller[worst]], axis=1).ravel())
-        marks[pairs] = True
+        marks[pairs] |= True  # Assigning a number through indices would wait for a GPU.
         # K(i, k) - K(k, k) / 2 is largest for the rows k nearest to i in feature space.
         nearness = ops.zeros((2, len(marks)))
         weights = ops.array(np.tile(np.eye(2), len(worst)))
