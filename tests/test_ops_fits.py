@@ -103,7 +103,7 @@ def test_each_estimator_in_triton(through, backend, case):
     kind, options, classes = CASES[case]
     X, y = problem(150, min(classes, 3), spread=0.3)
     model = kind(**options, gamma=0.05, tol=0.01)
-    with through(backend, 64):
+    with through(backend, 72):
         values = fit_and_evaluate(model, X, y)
     check(model, X, y, values)
 

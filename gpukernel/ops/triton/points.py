@@ -163,6 +163,8 @@ class TritonPoints(TorchPoints):
             LINES=lines,
             num_warps=shape.warps,
             num_stages=2,
+            # Left to itself, the assembler spills float64 tiles to fit a second program.
+            maxnreg=255 if self.dtype == torch.float64 else None,
         )
 
     def _ascend(
