@@ -1,6 +1,7 @@
 """The two formulations of classification."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,9 +10,11 @@ import torch
 
 from gpukernel.estimators.base import C_RANGE, HARD_MARGIN, SHARE, Fit
 from gpukernel.estimators.pairs import PairBatch
+from gpukernel.estimators.staged import Request, Stages
 from gpukernel.estimators.voting import PairSolution, VotingMachine
-from gpukernel.ops import sizes_of
-from gpukernel.solver import feasible
+from gpukernel.solver import Program, feasible
+
+RAISES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1  # From a nu with no margin, towards the largest allowed.
 
 
 class SVC(VotingMachine):
@@ -109,20 +112,18 @@ class SVC(VotingMachine):
     def _bound(self) -> float:
         return HARD_MARGIN if np.inf == self.C else self.C
 
-    def _solve(self, fit: Fit, batch: PairBatch, guess: np.ndarray | None) -> PairSolution:
-        program = batch.program
-        if guess is not None:
-            program = replace(program, start=feasible(program, np.zeros(program.problems), guess))
-        solution = fit.solve(program, self.tol, outputs=self.probability)
+    def _solve(self, fit: Fit, request: Request) -> Stages[PairSolution]:
+        solution = yield request
         fit.record(solution, self.tol)
-        return PairSolution(solution, solution.bias, np.ones(program.problems))
+        return PairSolution(solution, solution.bias, np.ones(request.program.problems))
 
 
 class NuSVC(VotingMachine):
     """An exact nu-support vector classifier, a drop-in for `sklearn.svm.NuSVC`.
 
     At most a share `nu` of the rows violates the margin, and at least that share are support
-    vectors. See `SVC` for the other parameters and the fitted attributes.
+    vectors. Two classes that overlap by more than `nu` have no margin: they get a larger `nu`,
+    with a warning. See `SVC` for the other parameters and the fitted attributes.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -165,37 +166,59 @@ class NuSVC(VotingMachine):
                 f"be at most {math.floor(largest * 10**digits) / 10**digits:g}."
             )
 
-    def _solve(self, fit: Fit, batch: PairBatch, guess: np.ndarray | None) -> PairSolution:
-        """Each class is a group. The margin is half the distance between their biases."""
-        pairs, runs = batch.program, batch.runs
-        program = replace(pairs, target=np.zeros(runs[-1]), starts=runs, groups=2)
-        weights = np.add.reduceat(pairs.high - pairs.low, pairs.starts[:-1])
-        totals = np.outer(self.nu * weights, [0.5, -0.5]).ravel()
-        if guess is not None:
-            sums = np.add.reduceat(np.abs(guess), pairs.starts[:-1])
-            guess = guess * batch.spread(self.nu * weights / np.maximum(sums, 1e-300))
-        program.start = feasible(program, totals, guess)
+    def _program(self, batch: PairBatch) -> Program:
+        """Each class is a group, and holds half of nu times the pair's weight."""
+        program = replace(
+            batch.program, target=np.zeros(batch.runs[-1]), starts=batch.runs, groups=2
+        )
+        program.start = _start_for(program, self.nu)
+        return program
 
+    def _solve(self, fit: Fit, request: Request) -> Stages[PairSolution]:
+        """The margin is half the distance between the two groups' biases."""
+        program, weights = request.program, _side_weights(request.program)
+        sizes = np.add.reduceat(program.high > program.low, program.starts[:-1:2], dtype=int)
         # Gradients scale with the weights, so tiny weights need a smaller gap.
-        wanted = tol = self.tol * min(1.0, (weights / sizes_of(pairs.starts)).min())
-        finest = wanted * (1e-2 if sizes_of(pairs.starts).max() > 2000 else 1e-6)
-        steps = np.zeros(program.problems, np.int64)
+        wanted = tol = self.tol * min(1.0, (weights.sum(axis=1) / sizes).min())
+        finest = wanted * (1e-2 if sizes.max() > 2000 else 1e-6)
+        nu, largest = np.full(len(sizes), self.nu), 2 * weights.min(axis=1) / weights.sum(axis=1)
+        raises, steps = iter(RAISES), np.zeros(len(sizes), np.int64)
         while True:
-            solution = fit.solve(program, tol, outputs=self.probability)
+            solution = yield request._replace(program=program, tol=tol)
             steps += solution.steps
             up, down = solution.bias.reshape(-1, 2).T
             margins = (down - up) / 2
-            if (
-                margins > np.maximum(solution.gap, 1e-4 * tol)
-            ).all() or not solution.gap.max() <= tol:
+            # If a margin is no larger than its own error, even its sign is in doubt.
+            doubtful = margins <= np.maximum(solution.gap, 1e-4 * tol)
+            if not (doubtful.any() and solution.gap.max() <= tol):
                 break
-            if tol <= 1.01 * finest:
+            request, program = request._replace(number=None), replace(program, start=solution.b)
+            if tol > 1.01 * finest and (nu == self.nu).all():
+                tol /= 100
+            elif (share := next(raises, None)) is not None:
+                nu, tol = np.where(doubtful, self.nu + share * (largest - self.nu), nu), wanted
+                program.start = _start_for(program, nu, solution.b)
+            else:
                 raise ValueError(
-                    f"With nu={self.nu} the margin is zero: two classes overlap too much for this "
-                    "kernel, so no model exists. Raise nu, or use SVC."
+                    f"With nu={self.nu}, and any larger, the margin is zero: this kernel cannot "
+                    "tell two of the classes apart, so no model exists."
                 )
-            # The margin is no larger than its own error, so even its sign is in doubt.
-            tol, program.start = tol / 100, solution.b
+        if (nu > self.nu).any():
+            warnings.warn(
+                f"With nu={self.nu} the margin between two classes is zero, so they have no model. "
+                f"nu was raised for them, to {nu.max():.3g}. Raise nu, or use SVC.",
+                stacklevel=2,
+            )
         solution.steps = steps
         fit.record(solution, wanted)
         return PairSolution(solution, (up + down) / 2, np.where(margins > 0, margins, 1.0))
+
+
+def _side_weights(program: Program) -> np.ndarray:
+    """The total weight of each class of each pair."""
+    return np.add.reduceat(program.high - program.low, program.starts[:-1]).reshape(-1, 2)
+
+
+def _start_for(program: Program, nu: Any, guess: np.ndarray | None = None) -> np.ndarray:
+    totals = np.outer(nu * _side_weights(program).sum(axis=1), [0.5, -0.5])
+    return feasible(program, totals.ravel(), guess)

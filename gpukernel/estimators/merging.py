@@ -6,14 +6,26 @@ from gpukernel.gram import Gram
 
 
 class Merged:
-    """`rows` stand for all those with a positive bound, and `bounds[rows]` are their sums."""
+    """`rows` stand for all those with a positive bound, and `bounds[rows]` are their sums.
 
-    def __init__(self, gram: Gram, labels: np.ndarray, bounds: np.ndarray) -> None:
+    With `every_row`, they stand for the others too.
+    """
+
+    def __init__(
+        self, gram: Gram, labels: np.ndarray, bounds: np.ndarray, *, every_row: bool = False
+    ) -> None:
         ops = gram.ops
         self.firsts = ops.host(gram.first_twins(ops.array(labels.astype(np.float64))))
-        self.own_bounds = bounds
+        leading = self.firsts == np.arange(len(bounds))
+        self.distinct, self.own_bounds = bool(leading.all()), bounds
         self.bounds = self.total(bounds)
-        self.rows = (self.bounds > 0).nonzero()[0]
+        self.rows = (leading if every_row else self.bounds > 0).nonzero()[0]
+
+    def to_all(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """A value for every row, from those of the `rows` that stand for them."""
+        out = np.zeros(len(self.firsts))
+        out[rows] = values
+        return out[self.firsts]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each set's sum, at the row that stands for it."""
@@ -25,7 +37,7 @@ class Merged:
         They are filled to their bounds in turn, which leaves as few support vectors as can be.
         Returns those in increasing order, and their multipliers.
         """
-        if len(self.rows) == len(self.firsts):
+        if self.distinct:
             return rows, b
         place = np.full(len(self.firsts), -1)
         place[rows] = np.arange(len(rows))
@@ -40,7 +52,7 @@ class Merged:
         before = np.empty(len(members))
         before[order] = passed - passed[np.searchsorted(place[order], place[order])]
         left = np.abs(b) - before * whole
-        own = np.where(left >= bounds * (1 - 1e-9), bounds, left)
+        own = np.where((left >= bounds * (1 - 1e-9)) | (np.abs(b) >= whole), bounds, left)
         own[(left < 1e-9 * bounds) & (before > 0)] = 0
         own = np.where(bounds == whole, b, np.copysign(own, b))
         used = own.any(axis=0)

@@ -1,88 +1,100 @@
 """Class probabilities: a sigmoid on each pair's held-out values, then one coupling of the pairs.
 
 The sigmoid is Platt's, fitted as in Lin, Lin and Weng (2007), and the coupling is the second
-method of Wu, Lin and Weng (2004). Both are LIBSVM's choices.
+method of Wu, Lin and Weng (2004). Both are LIBSVM's choices; the folds and the prior are not.
 """
+
+from typing import cast
 
 import numpy as np
 from scipy.special import expit
 
-from gpukernel.estimators.base import Fit
 from gpukernel.estimators.pairs import class_pairs
+from gpukernel.estimators.staged import Request, Stages
 from gpukernel.ops import sizes_of, starts_of
 from gpukernel.solver import Program
+from gpukernel.solver.start import seeded
 
 LEAST_PROBABILITY = 1e-7
+FOLDS = 3
+NEAR = 1.3  # In margins. A row further out seldom becomes a support vector of a fold.
+SEEDED_ROWS = 512  # A smaller problem is solved before the gradient of a start is computed.
+PRIOR = 0.5  # Jeffreys's: the errors that a class is taken to have beyond those seen.
+USUAL_SLOPE = -3.0  # Where Newton's method starts. Values are in margins, so it suits any data.
 
 
 def held_out_values(
-    fit: Fit, program: Program, b: np.ndarray, values: np.ndarray, tol: float, seed: int
-) -> np.ndarray:
+    program: Program, runs: np.ndarray, values: np.ndarray, tol: float, seed: int
+) -> Stages[np.ndarray]:
     """For each variable of a solved C-SVC program, its value from a model that has not seen it.
 
-    Leaving out a row that is no support vector changes nothing, so it keeps its own value. The
-    support vectors are cross-validated, among themselves and the rows next in line to replace them.
+    `program.known` is the solution, `values` its decision values, and `runs` divide the variables
+    by pair and class. Leaving out a row that is no support vector changes nothing, so it keeps its
+    own value. The support vectors are cross-validated among themselves and the rows near the
+    margin, which are next in line to replace them.
     """
-    rng, margins = np.random.default_rng(seed), np.where(b != 0, -np.inf, program.target * values)
-    pools = []
-    for first, last in zip(program.starts[:-1], program.starts[1:], strict=True):
-        sides = []
-        for side in (1, -1):
-            own = first + (program.target[first:last] == side).nonzero()[0]
-            count = min(len(own), 3 * int(np.count_nonzero(b[own])) // 2 + 16)
-            near = own[np.argpartition(margins[own], count - 1)[:count]]
-            near = rng.permutation(np.sort(near))
-            sides.append(near[np.argsort(b[near] == 0, kind="stable")])
-        pools.append(np.concatenate(sides))
-    # Five folds, unless they would cost more than the fit itself did twice over.
-    pooled = sum(len(pool) ** 2 for pool in pools) / float((sizes_of(program.starts) ** 2).sum())
-    folds = 5 if pooled < 0.15 or len(b) < 300 else 3
-    index = np.concatenate([np.tile(pool, folds) for pool in pools])
-    held = np.concatenate(
-        [(np.arange(len(pool)) % folds == np.arange(folds)[:, None]).ravel() for pool in pools]
-    )
-    starts = starts_of(np.repeat([len(pool) for pool in pools], folds))
+    b, outputs = cast(tuple[np.ndarray, np.ndarray], program.known)
+    near = (program.high > program.low) & (program.target * values < NEAR)
+    pool = (near | (b != 0)).nonzero()[0]
+    runs, support = pool.searchsorted(runs), (b[pool] != 0).nonzero()[0]
+    # The support vectors of each class are dealt to the folds in a random order.
+    run = runs.searchsorted(support, "right")
+    draws = np.random.default_rng(seed).random(program.rows.max() + 1)[program.rows[pool[support]]]
+    folds = np.full(len(pool), -1)
+    folds[support[np.argsort(run + draws)]] = np.arange(len(support)) % FOLDS
+
+    values, sizes = values.copy(), sizes_of(runs[::2])
+    index, held = np.tile(pool, FOLDS), (folds == np.arange(FOLDS)[:, None]).ravel()
     low, high = program.low[index] * ~held, program.high[index] * ~held
+    starts = starts_of(np.tile(sizes, FOLDS))
     trials = Program(program.rows[index], program.target[index], low, high, starts)
-    solution = fit.solve(trials, tol, outputs=True)
-    if solution.outputs is None:
-        return values
-    values, wanted = values.copy(), held & (b[index] != 0)
-    values[index[wanted]] = (solution.outputs + solution.bias.repeat(sizes_of(starts)))[wanted]
+    if sizes.max() > SEEDED_ROWS:
+        trials = seeded(trials, b[index], 1.0, outputs[index])
+    solution = yield Request(trials, tol, outputs=True)
+    if solution.outputs is not None:
+        values[index[held]] = (solution.outputs + solution.bias.repeat(sizes_of(starts)))[held]
     return values
 
 
 def fit_sigmoids(
-    values: np.ndarray, positive: np.ndarray, weights: np.ndarray, starts: np.ndarray
+    values: np.ndarray, positive: np.ndarray, weights: np.ndarray, starts: np.ndarray, rivals: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each segment, A and B such that P(positive) = 1 / (1 + exp(A value + B))."""
-    sizes = sizes_of(starts)
+    """For each segment, A and B such that P(positive) = 1 / (1 + exp(A value + B)).
 
-    def total(terms: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(weights * terms, starts[:-1])
+    As in Platt's method, the targets allow for errors that were not seen. Here a class's allowance
+    is divided among its `rivals`: a whole one for each would add up to far too much doubt.
+    """
+    sizes, firsts = sizes_of(starts), starts[:-1]
+    moments = weights, weights * values, weights * values * values
+
+    def totals(terms: np.ndarray, count: int) -> list[np.ndarray]:
+        return [np.add.reduceat(moment * terms, firsts) for moment in moments[:count]]
+
+    prior, ups, downs = PRIOR / rivals, totals(positive, 1)[0], totals(~positive, 1)[0]
+    levels = (ups + prior) / (ups + 2 * prior), prior / (downs + 2 * prior)
+    mass, moment = totals(np.where(positive, *(level.repeat(sizes) for level in levels)), 2)
 
     def loss(A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cross-entropy, which is the sum of target z + log(1 + exp(-z)), and P."""
         z = A.repeat(sizes) * values + B.repeat(sizes)
-        p = expit(-z)
-        return total(wanted * z - np.minimum(z, 0) - np.log(np.maximum(p, 1 - p))), p
+        tail = np.exp(-abs(z))
+        softplus = np.log1p(tail) - np.minimum(z, 0)
+        return A * moment + B * mass + totals(softplus, 1)[0], np.where(z > 0, tail, 1) / (1 + tail)
 
-    ups, downs = total(positive), total(~positive)
-    wanted = np.where(
-        positive, ((ups + 1) / (ups + 2)).repeat(sizes), 1 / (downs + 2).repeat(sizes)
-    )
-    A, B = np.zeros(len(sizes)), np.log((downs + 1) / (ups + 1))
+    (total, first, second), B = totals(np.ones(1), 3), np.log((downs + 1) / (ups + 1))
+    varied = second * total > (1 + 1e-9) * first * first
+    A, B = np.where(varied, USUAL_SLOPE, 0.0), np.where(varied, 0.0, B)
     best, p = loss(A, B)
     for _ in range(100):
-        slope, bend = wanted - p, p * (1 - p)
-        dA, dB = total(slope * values), total(slope)
-        AA, AB, BB = total(bend * values**2) + 1e-12, total(bend * values), total(bend) + 1e-12
+        (dB, dA), (BB, AB, AA) = totals(p, 2), totals(p * (1 - p), 3)
+        dA, dB, AA, BB = moment - dA, mass - dB, AA + 1e-12, BB + 1e-12
         determinant = np.maximum(AA * BB - AB * AB, 1e-12 * AA * BB)
         stepA, stepB = (AB * dB - BB * dA) / determinant, (AB * dA - AA * dB) / determinant
         promise = dA * stepA + dB * stepB
-        length = 1.0 * (promise < -1e-7 * best)
-        if not length.any():
-            break
-        for _ in range(40):
+        if (promise >= -1e-3 * best).all():  # So close that Newton's step needs no check.
+            return A + stepA * varied, B + stepB * varied
+        length = 1.0 * (promise < -1e-9 * best)
+        for _ in range(60):
             new, p = loss(A + length * stepA, B + length * stepB)
             failed = new > best + 1e-4 * length * promise
             if not failed.any():

@@ -11,20 +11,15 @@ from sklearn.metrics import r2_score
 from gpukernel.estimators import inputs
 from gpukernel.estimators.base import C_RANGE, HARD_MARGIN, NOT_NEGATIVE, SHARE, Fit, KernelMachine
 from gpukernel.estimators.merging import Merged
+from gpukernel.estimators.staged import Request, StagedMachine, Stages
 from gpukernel.ops import one_segment
 from gpukernel.solver import Program, Solution, feasible
+from gpukernel.solver.start import seeded
 
 
-class SingleMachine(KernelMachine):
-    @property
-    def _bound(self) -> float:
-        """The bound on the multiplier of a row of weight 1."""
-        return 1.0
-
+class SingleMachine(StagedMachine):
     @abstractmethod
-    def _program(
-        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
-    ) -> Program:
+    def _program(self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray) -> Program:
         """The problem on these rows. Each group has one variable for each of them."""
 
     def _tolerance(self, program: Program) -> float:
@@ -33,26 +28,29 @@ class SingleMachine(KernelMachine):
     def _intercept(self, solution: Solution, tol: float) -> np.ndarray:
         return solution.bias.mean(keepdims=True)
 
-    def _fit(self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any) -> None:
-        merged, guess = Merged(fit.gram, targets, self._bound * weights), None
+    def _stages(
+        self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any, *, every_row: bool
+    ) -> Stages[np.ndarray | None]:
+        merged = Merged(fit.gram, targets, self._bound * weights, every_row=every_row)
         rows = merged.rows
+        program = self._program(rows, targets[rows], merged.bounds[rows])
         if previous is not None and (previous.support_ < len(weights)).all():
-            guess = np.zeros(len(weights))
-            guess[previous.support_] = previous._coefficients[0]
-            guess = (
-                merged.total(guess)[rows]
-                * self._bound
-                / getattr(previous, "_fitted_bound", self._bound)
-            )
-        program = self._program(rows, targets[rows], merged.bounds[rows], guess)
+            earlier = np.zeros(len(weights))
+            earlier[previous.support_] = previous._coefficients[0]
+            earlier = np.tile(merged.total(earlier)[rows], program.groups)
+            earlier *= np.where(earlier > 0, program.high, program.low) != 0
+            program = seeded(program, earlier, self._ratio_to(previous))
         tol = self._tolerance(program)
-        solution = fit.solve(program, tol)
+        solution = yield Request(program, tol, outputs=every_row, number=0)
         fit.record(solution, tol)
         b = solution.b.reshape(program.groups, -1).sum(axis=0)
         self.support_, self.dual_coef_ = merged.split(rows[b != 0], b[b != 0][None])
         self.intercept_ = self._intercept(solution, tol)
         self.n_support_, self.n_iter_ = np.array([len(self.support_)]), int(solution.steps[0])
         self.dual_objective_, self._fitted_bound = float(solution.objective[0]), self._bound
+        if not every_row or solution.outputs is None:
+            return None
+        return merged.to_all(rows, solution.outputs[: len(rows)])
 
     def _values(self, X: Any) -> np.ndarray:
         return self._evaluate(X, lambda sums: sums[0, 0] + self.intercept_[0])
@@ -115,13 +113,8 @@ class SVR(Regressor):
     ) -> None:
         self._keep(locals())
 
-    def _program(
-        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
-    ) -> Program:
-        program = Program(rows, y, -bounds, bounds, one_segment(len(rows)), epsilon=self.epsilon)
-        if guess is not None:
-            program.start = feasible(program, np.zeros(1), guess)
-        return program
+    def _program(self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray) -> Program:
+        return Program(rows, y, -bounds, bounds, one_segment(len(rows)), epsilon=self.epsilon)
 
 
 class NuSVR(Regressor):
@@ -159,14 +152,12 @@ class NuSVR(Regressor):
     ) -> None:
         self._keep(locals())
 
-    def _program(
-        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
-    ) -> Program:
+    def _program(self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray) -> Program:
         zeros, starts = np.zeros(len(rows)), np.arange(3) * len(rows)
         low, high = np.concatenate([zeros, -bounds]), np.concatenate([bounds, zeros])
         program = Program(np.tile(rows, 2), np.tile(y, 2), low, high, starts, 2, twins=True)
         totals = np.array([0.5, -0.5]) * self.nu * bounds.sum()
-        program.start = feasible(program, totals, None if guess is None else np.tile(guess, 2))
+        program.start = feasible(program, totals)
         return program
 
 
@@ -211,11 +202,9 @@ class OneClassSVM(OutlierMixin, SingleMachine):
     def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
         return np.zeros(rows)
 
-    def _program(
-        self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray, guess: np.ndarray | None
-    ) -> Program:
+    def _program(self, rows: np.ndarray, y: np.ndarray, bounds: np.ndarray) -> Program:
         program = Program(rows, y, np.zeros(len(rows)), bounds, one_segment(len(rows)))
-        program.start = feasible(program, np.array([self.nu * bounds.sum()]), guess)
+        program.start = feasible(program, np.array([self.nu * bounds.sum()]))
         return program
 
     def _tolerance(self, program: Program) -> float:

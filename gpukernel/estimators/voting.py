@@ -19,8 +19,10 @@ from gpukernel.estimators import inputs, probability
 from gpukernel.estimators.base import Fit, KernelMachine
 from gpukernel.estimators.merging import Merged
 from gpukernel.estimators.pairs import PairBatch, class_pairs, pair_batches, pair_values, tally
+from gpukernel.estimators.staged import Request, StagedMachine, Stages
 from gpukernel.ops import starts_of
-from gpukernel.solver import Solution
+from gpukernel.solver import Program, Solution
+from gpukernel.solver.start import seeded
 
 MOST_CLASSES = 2000  # Two million pairs. A target with more values is not a set of classes.
 
@@ -33,7 +35,7 @@ class PairSolution(NamedTuple):
     margins: np.ndarray
 
 
-class VotingMachine(ClassifierMixin, KernelMachine):
+class VotingMachine(ClassifierMixin, StagedMachine):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **KernelMachine._parameter_constraints,
         "probability": ["boolean"],
@@ -48,16 +50,16 @@ class VotingMachine(ClassifierMixin, KernelMachine):
     break_ties: bool
     random_state: Any
 
-    @property
-    def _bound(self) -> float:
-        """The bound on the multiplier of a row of weight 1."""
-        return 1.0
-
     def _check_classes(self, totals: np.ndarray) -> None:
         """Refuse classes with these total weights, if the formulation cannot have them."""
 
+    def _program(self, batch: PairBatch) -> Program:
+        """The problems of these pairs, on the variables of their C-SVC program."""
+        return batch.program
+
     @abstractmethod
-    def _solve(self, fit: Fit, batch: PairBatch, guess: np.ndarray | None) -> PairSolution: ...
+    def _solve(self, fit: Fit, request: Request) -> Stages[PairSolution]:
+        """Have `_program`'s problems solved, and record how they ended."""
 
     def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
         self.classes_, codes = inputs.encoded_labels(inputs.checked_target(self, y, rows))
@@ -90,9 +92,12 @@ class VotingMachine(ClassifierMixin, KernelMachine):
             raise ValueError(f"class_weight must be finite and not negative: {self.class_weight}.")
         return weights
 
-    def _fit(self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any) -> None:
+    def _stages(
+        self, fit: Fit, targets: np.ndarray, weights: np.ndarray, previous: Any, *, every_row: bool
+    ) -> Stages[np.ndarray | None]:
         classes, counts = len(self.classes_), weights * self.class_weight_[targets]
-        merged = Merged(fit.gram, targets, self._bound * counts)
+        every_row, sums = every_row and classes == 2, None
+        merged = Merged(fit.gram, targets, self._bound * counts, every_row=every_row)
         earlier = self._earlier_coefficients(previous, merged)
         # A class without weight loses to every other, by a constant value.
         first, second = class_pairs(classes)
@@ -102,21 +107,25 @@ class VotingMachine(ClassifierMixin, KernelMachine):
         self.n_iter_, self.dual_objective_ = np.zeros(len(first), np.int64), 0.0
         entries, done, pairs = [], 0, present.sum() * (present.sum() - 1) // 2
 
-        for batch in pair_batches(merged, targets, classes, fit.gram.budget_bytes):
-            fit.monitor.share, done = (
-                (done / pairs, (done + len(batch.pairs)) / pairs),
-                done + len(batch.pairs),
-            )
+        batches = pair_batches(merged, targets, classes, fit.gram.budget_bytes)
+        for number, batch in enumerate(batches):
+            fit.monitor.share = done / pairs, (done + len(batch.pairs)) / pairs
+            done += len(batch.pairs)
             rows, lines, signs = batch.program.rows, batch.variable_lines, batch.spread(batch.signs)
-            guess = None if earlier is None else earlier[lines, rows] * signs
-            solved = self._solve(fit, batch, guess)
+            program = self._program(batch)
+            if earlier is not None:
+                program = seeded(program, earlier[lines, rows] * signs, self._ratio_to(previous))
+            request = Request(program, self.tol, self.probability or every_row, number)
+            solved = yield from self._solve(fit, request)
             solution, used = solved.solution, solved.solution.b.nonzero()[0]
             entries.append((lines[used], rows[used], solution.b[used] * signs[used]))
             intercepts[batch.pairs] = batch.signs * solved.biases / solved.margins
             margins[batch.pairs], self.n_iter_[batch.pairs] = solved.margins, solution.steps
             self.dual_objective_ += float((solution.objective / solved.margins**2).sum())
+            if every_row and solution.outputs is not None:
+                sums = merged.to_all(rows, self._sign * signs * solution.outputs / solved.margins)
             if self.probability:
-                A, B = self._calibrate(fit, batch, solved, merged.total(weights))
+                A, B = yield from self._calibrate(fit, batch, solved, merged.total(weights))
                 sigmoids[:, batch.pairs] = A, batch.signs * B
 
         lines, rows, b = (np.concatenate(column) for column in zip(*entries, strict=True))
@@ -128,6 +137,7 @@ class VotingMachine(ClassifierMixin, KernelMachine):
         self.dual_coef_ *= self._sign
         self.intercept_, self._fitted_bound = self._sign * intercepts, self._bound
         self.probA_, self.probB_ = sigmoids if self.probability else np.empty((2, 0))
+        return sums
 
     def _lay_out(self, merged: Merged, codes: np.ndarray, entries: Any) -> None:
         """Set the support vectors, sorted by class, and their coefficients."""
@@ -154,35 +164,35 @@ class VotingMachine(ClassifierMixin, KernelMachine):
         return pairs.repeat(self.n_support_, axis=1)
 
     def _earlier_coefficients(self, previous: Any, merged: Merged) -> Any:
-        """The last fit's multipliers by (line, merged row), scaled to the present bounds."""
+        """The last fit's multipliers by (line, merged row)."""
         rows = len(merged.firsts)
         if previous is None or not np.array_equal(previous.classes_, self.classes_):
             return None
         if not len(previous.support_) or previous.support_.max() >= rows:
             return None
         old = sp.coo_array(previous._coefficients)
-        scale = self._sign * self._bound / getattr(previous, "_fitted_bound", self._bound)
         where = old.row, merged.firsts[previous.support_[old.col]]
-        return sp.csr_array((scale * old.data, where), (old.shape[0], rows))
+        return sp.csr_array((self._sign * old.data, where), (old.shape[0], rows))
 
     def _calibrate(
         self, fit: Fit, batch: PairBatch, solved: PairSolution, weights: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> Stages[tuple[np.ndarray, np.ndarray]]:
         solution, program = solved.solution, batch.program
         if solution.outputs is None:
             return -np.ones(len(batch.pairs)), np.zeros(len(batch.pairs))
-        margins = batch.spread(solved.margins)
+        margins, state = batch.spread(solved.margins), self.random_state
         program = replace(program, low=program.low / margins, high=program.high / margins)
         values = (solution.outputs + batch.spread(solved.biases)) / margins
-        seed = self.random_state is not None and check_random_state(self.random_state).randint(
-            2**31
-        )
+        seed = 0 if state is None else check_random_state(state).randint(2**31)
         # The folds of a nu model get the accuracy that its own gap means for its decision values.
         tol = max(self.tol, min(self.tol / solved.margins.max(), 0.1))
         if not fit.monitor.expired:
-            values = probability.held_out_values(fit, program, solution.b, values, tol, int(seed))
-        positive = program.target > 0
-        return probability.fit_sigmoids(values, positive, weights[program.rows], program.starts)
+            program.known = solution.b / margins, solution.outputs / margins
+            values = yield from probability.held_out_values(program, batch.runs, values, tol, seed)
+        positive, rivals = program.target > 0, len(self.classes_) - 1
+        return probability.fit_sigmoids(
+            values, positive, weights[program.rows], program.starts, rivals
+        )
 
     @property
     def _segments(self) -> np.ndarray:

@@ -1,8 +1,13 @@
 """Feasible points to start from."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from gpukernel.ops import sizes_of
 from gpukernel.solver.program import Program
+
+FARTHEST = 100  # A solution says little of a problem whose bounds are more times its own.
 
 
 def feasible(program: Program, totals: np.ndarray, guess: np.ndarray | None = None) -> np.ndarray:
@@ -11,21 +16,52 @@ def feasible(program: Program, totals: np.ndarray, guess: np.ndarray | None = No
     As few variables as possible are moved: first the free ones, then those that go back to zero,
     then the others in their order.
     """
-    low, high = program.low, program.high
+    low, high, starts = program.low, program.high, program.starts
     b = np.zeros(len(low)) if guess is None else np.clip(guess, low, high)
-    for first, last, total in zip(program.starts[:-1], program.starts[1:], totals, strict=True):
-        part = slice(first, last)
+    off = abs(totals - _sums(b, starts)) > 1e-14 * _sums(abs(b), starts)
+    for group in off.nonzero()[0]:
+        part, total = slice(starts[group], starts[group + 1]), totals[group]
         own = b[part]
-        if abs(total - own.sum()) <= 1e-14 * np.abs(own).sum():
-            continue
         rising = total > own.sum()
         bound = (high if rising else low)[part]
         free = (own != 0) & (own > low[part]) & (own < high[part])
-        order = np.argsort(~free, kind="stable")
+        order = np.concatenate([free.nonzero()[0], (~free).nonzero()[0]])
         returning = order[own[order] < 0 if rising else own[order] > 0]
         if not _fill(own, returning, np.zeros(len(returning)), total):
             _fill(own, order, bound[order], total)
     return b
+
+
+def seeded(
+    program: Program, b: np.ndarray, ratio: float, outputs: np.ndarray | None = None
+) -> Program:
+    """The program, started near a solution `b` of one whose bounds were `ratio` times smaller.
+
+    `outputs` is that solution's Kb, if the two have the same Gram matrix.
+    """
+    starts, size = program.starts, len(program.starts) - 1
+    totals = np.zeros(size) if program.start is None else _sums(program.start, starts)
+    if totals.any():  # The sums set the scale.
+        wholes = starts[:: program.groups]
+        wanted, found = abs(totals).reshape(-1, program.groups).sum(axis=1), _sums(abs(b), wholes)
+        scales = (wanted / np.maximum(found, 1e-300)).repeat(program.groups)
+        scales[abs(scales / ratio - 1) < 1e-9] = ratio
+    elif not 1 / FARTHEST <= ratio <= FARTHEST:
+        return program
+    else:
+        # Multipliers at a bound follow it, and those inside stay. They must all do the same, or
+        # the outputs, which are small differences of large sums, are lost.
+        held = abs(b) * ratio >= (1 - 1e-9) * np.maximum(program.high, -program.low)
+        bounded, support = _sums(held & (b != 0), starts), _sums(b != 0, starts)
+        scales = np.where(2 * bounded >= support, ratio, 1.0)
+    scales = scales.repeat(sizes_of(starts))
+    guess = b * scales
+    known = None if outputs is None else (guess, outputs * scales)
+    return replace(program, start=feasible(program, totals, guess), known=known)
+
+
+def _sums(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(values, starts[:-1], dtype=np.float64)
 
 
 def _fill(b: np.ndarray, order: np.ndarray, ends: np.ndarray, total: float) -> bool:
