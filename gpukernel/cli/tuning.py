@@ -1,0 +1,132 @@
+"""Build and run the search that `tune`'s options describe."""
+
+import argparse
+import math
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import Pipeline
+
+from gpukernel.cli.job import Job
+from gpukernel.io.rescaling import Rescaler
+from gpukernel.search.widening import WideningSearch, axes_for
+
+STEP = "model"
+SEARCH_SHARE = 0.85  # Of --max-time. The refit has the rest.
+MOST_CELLS = 10_000
+TUNABLE = ("C", "gamma", "nu", "epsilon", "alpha", "degree", "coef0", "kernel", "class_weight")
+
+
+def scoring_for(args: argparse.Namespace) -> str:
+    if args.task == "one-class":
+        raise ValueError("--task one-class has no target to score, so it cannot be tuned.")
+    default = "accuracy" if args.task.endswith("svc") else "r2"
+    name = (args.scoring or default).strip().lower().replace("-", "_")
+    if name not in get_scorer_names():
+        close = get_close_matches(name, get_scorer_names(), n=1) or [default]
+        raise ValueError(f"--scoring {args.scoring!r} is no scorer. Did you mean {close[0]!r}?")
+    return name
+
+
+def search_for(job: Job, scoring: str) -> WideningSearch:
+    args, train = job.args, job.train
+    model = clone(job.estimator)
+    quiet = {"verbose": False, "max_time": None, "checkpoint": None}
+    if get_scorer(scoring)._response_method != "predict_proba":
+        quiet["probability"] = False
+    elif not args.probability:
+        raise ValueError(f"--scoring {scoring} needs a classifier with --probability.")
+    model.set_params(**{k: v for k, v in quiet.items() if k in model.get_params()})
+    grid = _parsed(args, model) if args.grid else _chosen(job)
+    # The scaling was learned from every row, so each fold learns it again from its own.
+    if (scaling := getattr(train.preprocessing.encoder, "scaling", None)) is not None:
+        model = Pipeline([("scale", Rescaler(scaling.method, len(scaling.factor))), (STEP, model)])
+        grid = {f"{STEP}__{name}": values for name, values in grid.items()}
+    return WideningSearch(
+        model,
+        grid,
+        scoring=scoring,
+        cv=_splitter(job),
+        refit=False,
+        verbose=not args.quiet,
+        max_time=args.max_time and SEARCH_SHARE * args.max_time,
+    )
+
+
+def run(search: WideningSearch, job: Job) -> tuple[dict[str, Any], int]:
+    """The results, under the estimator's own names for its parameters, and the best cell."""
+    results = dict(search.fit(job.train.X, job.train.y).cv_results_)
+    results["params"] = [
+        {name.removeprefix(f"{STEP}__"): value for name, value in cell.items()}
+        for cell in results["params"]
+    ]
+    return results, int(search.best_index_)
+
+
+def _splitter(job: Job) -> Any:
+    folds, y = job.args.folds, np.asarray(job.train.y)
+    classes = is_classifier(job.estimator)
+    most = np.unique(y, return_counts=True)[1].max() if classes else len(y) // 2
+    if folds > most:
+        raise ValueError(f"--folds {folds} is too many: these {len(y):,} rows allow {most:,}.")
+    kind = StratifiedKFold if classes else KFold
+    return kind(folds, shuffle=True, random_state=job.args.seed or 0)
+
+
+def _chosen(job: Job) -> dict[str, Any]:
+    """Axes for the parameters that no option has fixed."""
+    axes = axes_for(job.estimator, job.train.X)
+    free = {name: axis for name, axis in axes.items() if getattr(job.args, name) is None}
+    if not free:
+        raise ValueError(
+            f"The options fix {' and '.join(axes)}, so nothing is left to tune. Leave one out, or "
+            "name values with --grid."
+        )
+    return free
+
+
+def _parsed(args: argparse.Namespace, model: Any) -> dict[str, list[Any]]:
+    known = {k.lower(): k for k in model.get_params() if k in TUNABLE or k.startswith("kernel__")}
+    grid: dict[str, list[Any]] = {}
+    for text in args.grid:
+        key, _, values = text.partition("=")
+        name = known.get(key.strip().lower().replace("-", "_"))
+        if not values.strip():
+            raise ValueError(f"--grid {text!r}: expected a name and values, as in C=1,10,100.")
+        if name is None:
+            raise ValueError(f"--grid {text!r}: choose one of {', '.join(known.values())}.")
+        if name in grid:
+            raise ValueError(f"--grid names {name} twice. List all of its values in one.")
+        grid[name] = list(dict.fromkeys(map(_value, filter(str.strip, values.split(",")))))
+        for value in grid[name]:
+            try:
+                clone(model).set_params(**{name: value})._validate_params()
+            except ValueError as error:
+                raise ValueError(f"--grid {text!r}: {error}") from None
+    if (cells := math.prod(map(len, grid.values()))) > MOST_CELLS or not cells:
+        raise ValueError(f"The grid has {cells:,} cells. It needs from 1 to {MOST_CELLS:,}.")
+    kernels = grid.get("kernel", [model.kernel])
+    for name, users in (
+        ("gamma", "rbf poly sigmoid"),
+        ("coef0", "poly sigmoid"),
+        ("degree", "poly"),
+    ):
+        if name in grid and not any(kernel in users.split() for kernel in kernels):
+            raise ValueError(
+                f"--grid {name} has no effect on --kernel {args.kernel!r}. A parameter inside an "
+                "expression is named as in kernel__gamma."
+            )
+    return grid
+
+
+def _value(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    word = text.strip().lower()
+    return None if word == "none" else word

@@ -1,0 +1,218 @@
+"""`GridSearchCV`: scikit-learn's interface and results, around fits that share their work."""
+
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import product
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn import model_selection
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics._scorer import _MultimetricScorer
+from sklearn.model_selection import ParameterGrid, check_cv
+from sklearn.model_selection._validation import (
+    _insert_error_scores,
+    _warn_or_raise_about_fit_failures,
+)
+from sklearn.utils import indexable
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import _check_method_params
+
+from gpukernel.estimators import inputs
+from gpukernel.search.folds import Data
+from gpukernel.search.plan import families
+from gpukernel.search.progress import Progress
+from gpukernel.search.scoring import Outcome, Scoring
+from gpukernel.search.separate import fit_apart
+from gpukernel.search.sharing import Sharing
+from gpukernel.solver import Monitor
+
+
+class GridSearchCV(model_selection.GridSearchCV):
+    """A drop-in for scikit-learn's `GridSearchCV`, which shares work between cells and folds.
+
+    Every fit is solved to the estimator's `tol`, so the scores are those of separate fits. Work is
+    shared for the five support vector machines, alone or at the end of a `Pipeline`. Any other
+    estimator is fitted cell by cell.
+
+    Parameters
+    ----------
+    estimator, param_grid, scoring, refit, cv, pre_dispatch, error_score, return_train_score
+        As in scikit-learn.
+    n_jobs : int, optional
+        Processes for the fits that share nothing. Shared fits run on the estimator's own `n_jobs`
+        threads, and all of them together keep to its `cache_size`.
+    verbose : int, default=0
+        Show a progress bar on stderr, with the best cell so far.
+    max_time : float, optional
+        Stop after about this many seconds, and choose among the cells that are finished. The
+        others score NaN. The refit is not counted.
+
+    Attributes
+    ----------
+    cv_results_, best_estimator_, best_params_, best_score_, best_index_, scorer_, n_splits_
+        As in scikit-learn. Fits that ran together have equal shares of their time.
+    timed_out_ : bool
+        Whether `max_time` left a cell unfinished.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **model_selection.GridSearchCV._parameter_constraints,
+        "max_time": [Interval(Real, 0, None, closed="right"), None],
+    }
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_grid: Any,
+        *,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        refit: Any = True,
+        cv: Any = None,
+        verbose: int = 0,
+        pre_dispatch: int | str = "2*n_jobs",
+        error_score: float | str = np.nan,
+        return_train_score: bool = False,
+        max_time: float | None = None,
+    ) -> None:
+        super().__init__(
+            estimator,
+            param_grid,
+            scoring=scoring,
+            n_jobs=n_jobs,
+            refit=refit,
+            cv=cv,
+            verbose=verbose,
+            pre_dispatch=pre_dispatch,
+            error_score=error_score,
+            return_train_score=return_train_score,
+        )
+        self.max_time = max_time
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        """Score every cell on every fold, then refit the best on all of the data.
+
+        `params` go to the estimator's `fit`, the scorer and the splitter, as in scikit-learn.
+        """
+        if getattr(self, "_skl_callbacks", None):  # They expect to see each fit on its own.
+            return super().fit(X, y, **params)
+        self._validate_params()
+        scorer, metric = self._get_scorers()
+        if isinstance(X, torch.Tensor) and X.layout != torch.strided:
+            X = inputs.on_host(X)
+        X, y = indexable(X, inputs.on_host(y))
+        params = _check_method_params(X, {k: inputs.on_host(v) for k, v in params.items()})
+        routed = self._get_routed_params_for_fit(params)
+        cv = check_cv(self.cv, y, classifier=is_classifier(self.estimator))
+        splits = list(cv.split(X, y, **routed.splitter.split))
+        if not splits:
+            raise ValueError("No fits were performed, because cv gave no splits.")
+        data = Data(X, y, routed.estimator.fit, routed.scorer.score, splits)
+
+        self.n_splits_ = len(splits)
+        self._search(Scoring(data, scorer, self.error_score, self.return_train_score))
+        self.scorer_ = scorer._scorers if isinstance(scorer, _MultimetricScorer) else scorer
+        if self.refit or not self.multimetric_:
+            self._choose(self.refit if self.multimetric_ else metric)
+        if self.refit:
+            self._refit(data)
+        return self
+
+    def _rounds(self, progress: Progress) -> Iterator[Iterable[Mapping[str, Any]]]:
+        """The cells to score. A subclass may look at the scores so far, and go on with more."""
+        yield ParameterGrid(self.param_grid)
+
+    def _search(self, scoring: Scoring) -> None:
+        progress = Progress(self.n_splits_, self.refit, verbose=bool(self.verbose))
+        with Monitor(max_time=self.max_time) as monitor, closing(progress):
+            for candidates in self._rounds(progress):
+                self._evaluate(list(candidates), scoring, monitor, progress)
+                if monitor.expired:
+                    break
+        outcomes = self._completed(progress)
+        first = outcomes[0]["test_scores"]
+        self.multimetric_ = isinstance(first, dict)
+        if callable(self.scoring) and self.multimetric_:
+            self._check_refit_for_multimetric(first)
+        with warnings.catch_warnings():
+            if self.timed_out_:
+                warnings.filterwarnings("ignore", "One or more of the .* scores are non-finite")
+            self.cv_results_ = self._format_results(progress.candidates, self.n_splits_, outcomes)
+
+    def _evaluate(
+        self, candidates: list[Any], scoring: Scoring, monitor: Monitor, progress: Progress
+    ) -> None:
+        before = len(progress.candidates)
+        progress.expect(candidates)
+        sharing = Sharing(scoring, monitor, lambda cell, *rest: progress.add(before + cell, *rest))
+        for family in families(self.estimator, candidates, scoring.data.fit_params):
+            sharing.run(family)
+        every = product(range(before, len(progress.candidates)), range(self.n_splits_))
+        missing = [(cell, fold) for cell, fold in every if fold not in progress.outcomes[cell]]
+        if not missing:
+            return
+        calls = (
+            delayed(fit_apart)(
+                self.estimator, progress.candidates[cell], scoring, fold, monitor.deadline
+            )
+            for cell, fold in missing
+            if not monitor.expired
+        )
+        parallel = Parallel(self.n_jobs, pre_dispatch=self.pre_dispatch, return_as="generator")
+        for outcome, (cell, fold) in zip(parallel(calls), missing, strict=False):
+            if outcome is not None:
+                progress.add(cell, fold, outcome)
+
+    def _completed(self, progress: Progress) -> list[Outcome]:
+        """Every outcome in scikit-learn's order, with NaN where time ran out."""
+        if not progress.candidates:
+            raise ValueError("No fits were performed, because param_grid has no cells.")
+        finished = sum(len(own) == self.n_splits_ for own in progress.outcomes)
+        self.timed_out_ = finished < len(progress.candidates)
+        if not finished:
+            raise ValueError(
+                f"max_time={self.max_time:g} passed before any cell was scored on every fold. "
+                "Raise it, or use fewer folds or rows."
+            )
+        done = [outcome for own in progress.outcomes for outcome in own.values()]
+        _warn_or_raise_about_fit_failures(done, self.error_score)
+        if callable(self.scoring):
+            _insert_error_scores(done, self.error_score)
+        if self.timed_out_:
+            warnings.warn(
+                f"The search stopped at max_time={self.max_time:g}, with {finished} of "
+                f"{len(progress.candidates)} cells finished. The others score NaN.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        blank = {
+            k: dict.fromkeys(v, np.nan) if isinstance(v, dict) else np.nan
+            for k, v in done[0].items()
+        }
+        return [
+            own.get(fold, blank | {"fit_error": None})
+            for own in progress.outcomes
+            for fold in range(self.n_splits_)
+        ]
+
+    def _choose(self, metric: str) -> None:
+        results = self.cv_results_
+        self.best_index_ = self._select_best_index(self.refit, metric, results)
+        self.best_params_ = results["params"][self.best_index_]
+        if not callable(self.refit):
+            self.best_score_ = results[f"mean_test_{metric}"][self.best_index_]
+
+    def _refit(self, data: Data) -> None:
+        best = clone(self.estimator).set_params(**clone(self.best_params_, safe=False))
+        start = time.perf_counter()
+        best.fit(data.X, *([] if data.y is None else [data.y]), **data.fit_params)
+        self.best_estimator_, self.refit_time_ = best, time.perf_counter() - start
+        if hasattr(best, "feature_names_in_"):
+            self.feature_names_in_ = best.feature_names_in_
