@@ -9,7 +9,7 @@ import torch
 
 from gpukernel.gram.base import Gram
 from gpukernel.gram.fused import FusedGram
-from gpukernel.ops import Array, Link, Precision
+from gpukernel.ops import Array, Link, Precision, stored
 from gpukernel.ops.link import EXP2, POWER
 
 SHARE = 0.85  # Of the budget. The solver has the rest.
@@ -63,10 +63,10 @@ class StoredGram(Gram):
 
     def apply(self, view: Any, expansion: Any, out: Array) -> None:
         sources, weights = expansion
-        self.ops.weigh(self.K, view, sources, weights, out)
+        stored.weigh(self.ops, self.K, view, sources, weights, out)
 
     def fill(self, rows: Array, columns: Array, out: Array) -> None:
-        self.ops.pick(self.K, rows, columns, out)
+        stored.pick(self.ops, self.K, rows, columns, out)
 
 
 class Store:

@@ -21,7 +21,6 @@ from gpukernel.ops.link import Link
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any  # Rows of data: a 2-D NumPy array or tensor, or a canonical SciPy CSR.
 Precision: TypeAlias = type[np.float32] | type[np.float64]
-Segments: TypeAlias = tuple[Array, np.ndarray]  # An array and its `starts`.
 
 T = TypeVar("T")
 
@@ -253,23 +252,6 @@ class Ops(ABC):
         for first in range(0, len(keep), 256):
             part = keep[first : first + 256]
             K[first : first + len(part), : len(keep)] = K[part][:, keep]
-
-    def pick(self, K: Array, rows: Array, columns: Array, out: Array) -> None:
-        """out[i, j] = K[rows[i], columns[j]]."""
-        for first in range(0, len(rows), 256):
-            out[first : first + 256] = K[rows[first : first + 256, None], columns]
-
-    def weigh(
-        self, K: Array, targets: Segments, sources: Segments, weights: Array, out: Array
-    ) -> None:
-        """`Points.multiply` on a stored matrix, for rows that come with their `starts`."""
-        (columns, across), (rows, down) = targets, sources
-        for segment in range(len(across) - 1):
-            own = slice(across[segment], across[segment + 1])
-            for first in range(down[segment], down[segment + 1], 512):
-                part = slice(first, min(first + 512, down[segment + 1]))
-                tile = self.xp.asarray(K[rows[part, None], columns[own]], dtype=out.dtype)
-                out[:, own] += weights[:, part] @ tile
 
     def zeros(self, shape: int | tuple[int, ...], dtype: str = "float64") -> Array:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)

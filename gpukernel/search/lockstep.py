@@ -74,11 +74,10 @@ def run_together(
 def _compatible(runners: Sequence[Runner]) -> Iterator[list[tuple[Runner, Request]]]:
     """The waiting requests, in sets that can be one program."""
     batches = defaultdict(list)
-    for place, runner in enumerate(runners):
+    for runner in runners:
         if (request := runner.request) is not None:
             program = request.program
-            alone = place if program.twins else -1  # Only then is a twin's row computed once.
-            batches[request.tol, program.groups, program.epsilon, alone].append((runner, request))
+            batches[request.tol, program.groups, program.epsilon].append((runner, request))
     yield from batches.values()
 
 

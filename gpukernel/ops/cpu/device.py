@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
 
 from gpukernel.ops.base import Matrix, Ops, Precision, Scan, T, Table, Variables, sizes_of
-from gpukernel.ops.cpu import scans, stored, team
+from gpukernel.ops.cpu import scans, team
 from gpukernel.ops.cpu.blocks import ascend_stored, flat, padded
 from gpukernel.ops.cpu.layout import choose_layout
 from gpukernel.ops.cpu.points import CpuPoints
@@ -106,12 +106,6 @@ class CpuOps(Ops):
     def mirror(self, K: np.ndarray, first: int, last: int) -> None:
         tasks, cost = -(-first * K.itemsize // REGISTER_BYTES), 0.5 * first * (last - first)
         team.run(scans.mirror, self.threads, tasks, cost, *flat(K), first, last)
-
-    def pick(self, K: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
-        stored.pick(K, rows, columns, out, self.threads)
-
-    def weigh(self, K: np.ndarray, targets: Any, sources: Any, weights: Any, out: Any) -> None:
-        stored.weigh(K, targets, sources, weights, out, self.threads)
 
     def compact(self, K: np.ndarray, keep: np.ndarray) -> None:
         scans.compact(*flat(K), keep)

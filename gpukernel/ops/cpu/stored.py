@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from gpukernel.ops.base import Segments, sizes_of, starts_of
+from gpukernel.ops.base import Array, sizes_of, starts_of
 from gpukernel.ops.cpu import team
 from gpukernel.ops.cpu.blocks import flat
 from gpukernel.ops.cpu.jit import entry
 from gpukernel.ops.cpu.table import segment_of
 from gpukernel.ops.cpu.team import claim
 from gpukernel.ops.cpu.vector import get, put
+
+Segments = tuple[Array, np.ndarray]  # Rows, and their `starts`.
 
 PIECE = 2048  # The targets of one task. They and their sums stay in the L1 cache.
 ENTRY_COST = 0.7
