@@ -67,7 +67,8 @@ def test_any_seed_becomes_feasible(seed, ratio, with_totals):
 
 
 def test_a_nu_too_small_for_a_margin_is_raised_with_a_warning():
-    X, y = make_classification(n_classes=4, n_informative=4, random_state=42)
+    shared, apart = np.linspace(-1, 1, 30), np.linspace(2, 3, 20)
+    X, y = np.concatenate([shared, apart, shared, -apart])[:, None], np.arange(100) < 50
     with pytest.warns(UserWarning, match="margin between two classes is zero"):
-        model = NuSVC(kernel="linear").fit(X, y)
-    assert model.score(X, y) >= SVC(kernel="linear").fit(X, y).score(X, y) - 0.05
+        model = NuSVC(kernel="linear", nu=0.2).fit(X, y)
+    assert model.predict([[2.0], [-2.0]]).tolist() == [True, False]

@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import warnings
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
@@ -42,6 +44,7 @@ def search_for(job: Job, scoring: str) -> WideningSearch:
     elif not args.probability:
         raise ValueError(f"--scoring {scoring} needs a classifier with --probability.")
     model.set_params(**{k: v for k, v in quiet.items() if k in model.get_params()})
+    _check_scoring(job, scoring)
     grid = _parsed(args, model) if args.grid else _chosen(job)
     # The scaling was learned from every row, so each fold learns it again from its own.
     if (scaling := getattr(train.preprocessing.encoder, "scaling", None)) is not None:
@@ -66,6 +69,17 @@ def run(search: WideningSearch, job: Job) -> tuple[dict[str, Any], int]:
         for cell in results["params"]
     ]
     return results, int(search.best_index_)
+
+
+def _check_scoring(job: Job, scoring: str) -> None:
+    """Try the scorer on a model that learns nothing, so that a mismatch ends the run at once."""
+    y = np.asarray(job.train.y)
+    model, X = DummyClassifier() if is_classifier(job.estimator) else DummyRegressor(), y[:, None]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            get_scorer(scoring)(model.fit(X, y), X, y)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"--scoring {scoring} cannot score this task: {error}") from None
 
 
 def _splitter(job: Job) -> Any:

@@ -77,9 +77,11 @@ def fit_sigmoids(
     def loss(A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cross-entropy, which is the sum of target z + log(1 + exp(-z)), and P."""
         z = A.repeat(sizes) * values + B.repeat(sizes)
-        tail = np.exp(-abs(z))
+        tail = np.exp(-np.minimum(abs(z), 60), dtype=np.float32)
         softplus = np.log1p(tail) - np.minimum(z, 0)
-        return A * moment + B * mass + totals(softplus, 1)[0], np.where(z > 0, tail, 1) / (1 + tail)
+        return A * moment + B * mass + totals(softplus, 1)[0], np.where(z > 0, tail, 1) / (
+            1 + tail.astype(np.float64)
+        )
 
     (total, first, second), B = totals(np.ones(1), 3), np.log((downs + 1) / (ups + 1))
     varied = second * total > (1 + 1e-9) * first * first
@@ -96,7 +98,7 @@ def fit_sigmoids(
         length = 1.0 * (promise < -1e-9 * best)
         for _ in range(60):
             new, p = loss(A + length * stepA, B + length * stepB)
-            failed = new > best + 1e-4 * length * promise
+            failed = new > best * (1 + 1e-6) + 1e-4 * length * promise
             if not failed.any():
                 break
             length[failed] /= 2

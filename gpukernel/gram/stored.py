@@ -77,9 +77,12 @@ class Store:
 
     gram: StoredGram
 
-    def __init__(self, fits: Sequence[int], clock: Clock) -> None:
-        """`fits` says how many fits each of the matrices will serve."""
-        self.fits, self.clock = fits, clock
+    def __init__(self, fits: Sequence[int], clock: Clock, *, scattered: bool = False) -> None:
+        """`fits` says how many fits each of the matrices will serve.
+
+        `scattered` problems each use few of the rows, which fused code computes sooner than reads.
+        """
+        self.fits, self.clock, self.scattered = fits, clock, scattered
         self._K: Array = None
         self._distances: Array = None
 
@@ -91,6 +94,8 @@ class Store:
         ops, size = source.ops, source.size
         # A precomputed matrix costs nothing, but a copy that the device can read is quicker still.
         if source.explicit or 0 < source.cost < ops.dear_cost:
+            return False
+        if self.scattered and isinstance(source, FusedGram):
             return False
         entries = source.at(np.float32 if size > FEW_ROWS else np.float64)
         precision = entries.precision

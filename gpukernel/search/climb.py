@@ -87,6 +87,7 @@ class Climb:
         sides = {fold: self.scoring.sides(self.sheet, template, fold) for fold in folds}
         # Where entries are dear, the solver skips idle rows, and their gradients are not known.
         cheap = gram.explicit or gram.cost < gram.ops.dear_cost
+        outputs = cheap or self.sheet.classes > 2
         room = gram.budget_bytes // 8 // len(folds)
         seeds = dict.fromkeys(folds, first)
         for cell in self.cells:
@@ -103,10 +104,10 @@ class Climb:
             waiting = list(runners.values())
             if not first and cheap and len(folds) > 1 and self.sheet.classes <= 2:
                 run_together(
-                    gram, [leader := waiting.pop(0)], monitor, outputs=cheap, seed_bytes=room
+                    gram, [leader := waiting.pop(0)], monitor, outputs=outputs, seed_bytes=room
                 )
                 first.update(leader.solved)
-            run_together(gram, waiting, monitor, outputs=cheap, seed_bytes=room)
+            run_together(gram, waiting, monitor, outputs=outputs, seed_bytes=room)
             seconds = (time.perf_counter() - start) / len(folds)
             for fold, runner in runners.items():
                 model = models[fold]

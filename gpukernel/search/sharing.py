@@ -24,6 +24,7 @@ from gpukernel.search.scoring import Outcome, Scoring
 from gpukernel.solver import Monitor
 
 MOST_WORKERS = 4  # More would only wait for the interpreter. Further threads go to their teams.
+MANY_CLASSES = 3  # With more, a pair of classes has under half of the rows.
 SHEETS_AT_ONCE = 5  # Each is a copy of a fold's rows.
 TASKS_EACH = 2  # For each worker, so that they end at about the same time.
 
@@ -66,7 +67,9 @@ class Sharing:
         left = list(climbs)
         for sheet in dict.fromkeys(climb.sheet for climb in climbs):
             own = [climb for climb in climbs if climb.sheet is sheet]
-            store = Store([climb.fits for climb in own], self.monitor)
+            store = Store(
+                [climb.fits for climb in own], self.monitor, scattered=sheet.classes > MANY_CLASSES
+            )
             for climb in own:
                 with suppress(Exception):
                     if store.keep(partial(climb.gram, device, budget_bytes), climb.fits):

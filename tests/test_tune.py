@@ -1,0 +1,117 @@
+"""`gpukernel tune`, called as a user would."""
+
+import json
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from sklearn import svm
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import gpukernel
+from gpukernel import cli
+from gpukernel.io import scaling
+from gpukernel.io.rescaling import Rescaler
+
+
+@pytest.fixture
+def table(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.standard_t(2, size=(160, 3)) * [1, 100, 0.01]
+    y = (X[:, 0] * X[:, 1] / 100 + rng.normal(size=160) / 3 > 0).astype(int)
+    path = tmp_path / "rows.csv"
+    np.savetxt(path, np.c_[X, y], "%.17g", ",", header="a,b,c,label", comments="")
+    return path, X, y
+
+
+def tune(capsys, *arguments):
+    assert cli.main(["tune", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_given_grid_scores_as_a_pipeline_around_libsvm(table, capsys):
+    path, X, y = table
+    grid = "--grid", "c=1,30", "--grid", "gamma=0.3,2"
+    found = tune(capsys, path, *grid, "--folds", 3, "--scoring", "roc_auc", "--tol", 1e-7)
+    cells, cv = (
+        {"svc__C": [1, 30], "svc__gamma": [0.3, 2]},
+        StratifiedKFold(3, shuffle=True, random_state=0),
+    )
+    model = make_pipeline(StandardScaler(), svm.SVC(tol=1e-7))
+    wanted = GridSearchCV(model, cells, cv=cv, scoring="roc_auc").fit(X, y)
+    means = [cell["mean"] for cell in found["cells"]]
+    assert_allclose(means, wanted.cv_results_["mean_test_score"], atol=5e-4)
+    assert list(found["best_params"].values()) == list(wanted.best_params_.values())
+
+
+def test_no_grid_finds_one_and_saves_the_best(table, tmp_path, capsys):
+    path, X, y = table
+    model, picture = tmp_path / "best.safetensors", tmp_path / "grid.png"
+    found = tune(capsys, path, "--test", path, "--model", model, "--plot", picture)
+    loaded = gpukernel.load(model)
+    assert found["best_score"] > 0.7
+    assert found["best_params"] == {"C": loaded.estimator.C, "gamma": loaded.estimator.gamma}
+    assert found["test"]["accuracy"] == (loaded.predict(X).astype(int) == y).mean()
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        (["--task", "svr", "--gamma", 0.1], {"C"}),
+        (["--task", "ridge", "--kernel", "linear"], {"alpha"}),
+        (["--task", "nu-svc", "--scale", "none"], {"nu", "gamma"}),
+        (["--kernel", "Laplacian(1)", "--grid", "kernel__gamma=0.1,1"], {"kernel__gamma"}),
+        (["--probability", "--scoring", "neg_log_loss", "--grid", "C=1,2"], {"C"}),
+    ],
+)
+def test_other_tasks_and_kernels(options, names, table, capsys):
+    assert set(tune(capsys, table[0], "--folds", 2, *options)["best_params"]) == names
+
+
+def test_a_config_and_the_printed_table(table, tmp_path, capsys):
+    config = tmp_path / "tune.toml"
+    config.write_text('data = "rows.csv"\ngrid = ["C=1,10", "gamma=0.5,2"]\nfolds = 2')
+    assert cli.main(["tune", str(config)]) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines()[1].split() == ["C", "\\", "gamma", "0.5", "2"]
+    assert out.count("*") == 1
+    assert "best 0." in err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--grid", "C"], "expected a name and values"),
+        (["--grid", "nu=0.1"], "choose one of"),
+        (["--grid", "C=1,-1"], "'C' parameter"),
+        (["--grid", "C=1", "--grid", "C=2"], "twice"),
+        (["--grid", "gamma=1", "--kernel", "linear"], "no effect"),
+        (["--scoring", "acuracy"], "Did you mean 'accuracy'"),
+        (["--scoring", "neg_log_loss"], "--probability"),
+        (["--task", "svr", "--scoring", "accuracy"], "cannot score"),
+        (["--folds", "500"], "too many"),
+        (["--task", "one-class"], "no target"),
+        (["-C", "1", "--gamma", "1"], "nothing is left"),
+        (["--max-time", "1e-9"], "before any cell"),
+        (["--plot", "grid.txt"], ".png"),
+    ],
+)
+def test_bad_input(options, message, table, capsys):
+    assert cli.main(["tune", str(table[0]), "--quiet", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["auto", "standard", "minmax"])
+@pytest.mark.parametrize("density", [0.2, 1.0])
+def test_a_fold_is_scaled_as_if_from_its_raw_rows(method, density):
+    raw = sp.random_array((60, 4), density=density, rng=np.random.default_rng(0)).toarray() * 9
+    whole, own = (scaling.learn(X, method, non_negative=False) for X in (raw, raw[:40]))
+    X = np.c_[whole.apply(raw), np.arange(60)]
+    rescaler = Rescaler(whole.method, 4).fit(X[:40])
+    wanted = np.c_[own.apply(raw), np.arange(60)]
+    assert_allclose(rescaler.transform(X), wanted, atol=1e-12)
+    assert_allclose(rescaler.transform(sp.csr_matrix(X)).toarray(), wanted, atol=1e-12)
