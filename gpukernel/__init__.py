@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from gpukernel.estimators.ridge import KernelRidge
     from gpukernel.estimators.single import SVR, NuSVR, OneClassSVM
     from gpukernel.io.loading import load
+    from gpukernel.search import GridSearchCV
 
 __version__ = "0.1.0"
 __all__ = [
     "SVC",
     "SVR",
+    "GridSearchCV",
     "KernelRidge",
     "NuSVC",
     "NuSVR",
@@ -28,6 +30,7 @@ _HOMES = {
     "NuSVR": "gpukernel.estimators.single",
     "OneClassSVM": "gpukernel.estimators.single",
     "KernelRidge": "gpukernel.estimators.ridge",
+    "GridSearchCV": "gpukernel.search",
     "load": "gpukernel.io.loading",
 }
 

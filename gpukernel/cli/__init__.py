@@ -18,6 +18,7 @@ from gpukernel.cli import config, console
 COMMANDS = {
     "train": "fit a model to a file, a built-in data set or a config",
     "predict": "write a saved model's predictions for a file",
+    "tune": "search for the best parameters by cross-validation, and fit them",
     "compare": "time a kernel beside its explicit feature maps",
     "plot": "draw a model's boundary, margins and support vectors",
     "info": "describe a model, or this installation",
