@@ -243,6 +243,12 @@ class Ops(ABC):
         """Set each row of `scores` to -inf where `allowed` is false."""
         scores[:] = self.xp.where(allowed, scores, -np.inf)
 
+    def weighted_rows(self, K: Array, weights: Array) -> Array:
+        """K @ weights, summed in float64."""
+        return self.xp.concatenate(
+            [(K[k : k + 256] * weights).sum(1) for k in range(0, len(K), 256)]
+        )
+
     def mirror(self, K: Array, first: int, last: int) -> None:
         """Complete a symmetric matrix: K[first:last, :first] = K[:first, first:last].T."""
         K[first:last, :first] = K[:first, first:last].T

@@ -26,7 +26,7 @@ class Audit:
         """Recompute these gradients, and return how far off they were."""
         v = self.variables
         g = gradient_at(self.gram, v, self.target, index, starts[:: v.groups], self.twins)
-        error, v.g[index] = abs(g - v.g[index]), g
+        error, v.g[index] = g - v.g[index], g
         return error
 
     def run(self, scan: Scan, stale: Array | None) -> Scan:
@@ -35,11 +35,11 @@ class Audit:
         roughness = self.gram.roughness[v.rows]
         probed = self._probes(scan, roughness)
         index, starts = ops.select(probed, v.starts)
-        drift = self._correct(index, starts) / roughness[index]
-        if stale is not None:
-            drift = ops.xp.where(stale[index], 0.0, drift)
+        errors, scales = ops.host(self._correct(index, starts)), ops.host(roughness[index])
         problem = np.arange(len(self.drift)).repeat(sizes_of(starts[:: v.groups]))
-        np.maximum.at(self.drift, problem, ops.host(drift))
+        if stale is not None:
+            scales = np.where(ops.host(stale[index]), np.inf, scales)
+        np.maximum.at(self.drift, problem, abs(errors) / scales)
 
         known = ops.scan(v.take(index, starts))
         margin = roughness * ops.spread(SAFETY * self.drift, v.problem_starts)

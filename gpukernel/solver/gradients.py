@@ -29,7 +29,8 @@ class Receivers:
             return self.gram.matmul(self.view, rows, starts, weights, out)
         sums = self.gram.ops.zeros((len(weights), self.size))
         self.gram.matmul(self.view, rows, starts, weights, sums)
-        out += sums[:, self.places]
+        for line, own in zip(out, sums, strict=True):
+            line += own[self.places]
 
     def follow(self, moved: Variables, change: Array, g: Array) -> None:
         """g += K change, where `change` has a value for each variable of `moved`."""

@@ -14,14 +14,16 @@ from gpukernel.ops.cpu.vector import (
     fma,
     full,
     get,
+    higher_rank,
     lanes,
     largest,
     load,
     maximum,
-    minimum,
     put,
+    rank,
     store,
     tag_of,
+    tag_of_highest,
     tagged,
 )
 
@@ -163,14 +165,13 @@ def advance(K: np.ndarray, block: Block, state: State, goal: float, limit: int) 
             gain = get(lines, (rise if rising else fall) + i) - sign * get(lines, i)
             partners, half = fall if rising else rise, get(lines, HALF_DIAGONAL * length + i)
             floor = resolution * abs(half) - 1 / barred
-            best = full(lines, 0, PASS)
+            best = full(lines, -0.0, PASS)  # As an integer, the lowest.
             for k in range(first // width * width, last, width):
                 slope = fma(load(lines, k, PASS), sign, load(lines, partners + k, PASS) + gain)
-                slope = maximum(slope, 0)
                 halves = load(lines, HALF_DIAGONAL * length + k, PASS) + half
                 bend = maximum(halves - load(K, row + k, PASS), floor)
-                best = maximum(best, tagged(minimum(slope * slope / bend, -barred), k, mask))
-            j = min(tag_of(largest(best), mask), size - 1)
+                best = higher_rank(best, tagged(rank(slope, bend), k, mask))
+            j = min(tag_of_highest(best, mask), size - 1)
         if get(places, j) < 0:
             missing = j
             break

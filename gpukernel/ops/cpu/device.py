@@ -103,6 +103,11 @@ class CpuOps(Ops):
         skip = -memory.ctypes.data % 64 // memory.itemsize
         return memory[skip : skip + size * stride].reshape(size, stride)[:, :size]
 
+    def weighted_rows(self, K: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        out = np.empty(len(K))
+        team.run(scans.weighted_rows, self.threads, len(K), 0.3 * K.size, *flat(K), weights, out)
+        return out
+
     def mirror(self, K: np.ndarray, first: int, last: int) -> None:
         tasks, cost = -(-first * K.itemsize // REGISTER_BYTES), 0.5 * first * (last - first)
         team.run(scans.mirror, self.threads, tasks, cost, *flat(K), first, last)

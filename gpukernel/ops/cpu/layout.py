@@ -16,7 +16,7 @@ from gpukernel.ops.sample import column_medians, sample_rows
 NARROW = 1024  # Up to this many columns, sparse input is judged exactly as dense input is.
 L1_COLUMNS = 128  # The busiest of so many stay in the L1 cache. Narrower tables are all hot.
 HOT_COLUMNS = 4096
-HOT_SHARE = 1 / 20  # A column in this share of the rows is quicker to read whole than to look up.
+HOT_SHARE = 1 / 12  # A column in this share of the rows is quicker to read whole than to look up.
 COLD_PRODUCT = 40  # One scalar multiply-add into a tile, against a vector's worth of dense ones.
 
 

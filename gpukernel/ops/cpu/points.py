@@ -15,10 +15,10 @@ from gpukernel.ops.link import Link
 
 # Panels that outgrow the shared cache are no quicker to read back than to pack again.
 KEEP_BYTES = 16 * 2**20
-SHEET_ROWS = 1024  # Rows that share an index, and so the cost of looking up a cold column.
-SHEET_BYTES = 2**19  # Of hot columns, which should stay in the L2 cache.
+SHEET_ROWS = 512, 4096  # Rows that share an index, and so the cost of looking up a cold column.
+SHEET_BYTES = 2**21  # Of hot columns. A strip reads them all, so they should stay in a cache.
 EAGER_ROWS = 1280  # A busy block up to this size has all its rows computed at once, by a team.
-DEAR_COLUMNS = 48  # From here on, one dense row at a time is limited by reading the panels.
+DEAR_COLUMNS = 48  # From here on, one row at a time is limited by reading the panels.
 
 
 class Shape(NamedTuple):
@@ -53,13 +53,15 @@ class CpuPoints(Points):
         self.cache = np.empty(0, precision)
         self.busy = False  # Whether the last block took so many steps that it used most rows.
 
-    def _shape(self, rows: np.ndarray) -> Shape:
-        """How to cut these rows into sheets."""
+    def _shape(self, rows: np.ndarray, wanted: int) -> Shape:
+        """How to cut these rows into sheets, each of about `wanted` rows if that helps."""
         hot = (self.table.data.width + 1) * self.span
         if not self.table.data.sparse or self.table.cold_lengths is None or not len(rows):
             return Shape(hot, 0, 0, 1, hot * self.itemsize)
         fitting = max(1, SHEET_BYTES // (hot * self.itemsize))
-        depth = min(SHEET_ROWS // self.span, fitting, -(-len(rows) // self.span))
+        depth = min(
+            -(-min(max(wanted, SHEET_ROWS[0]), SHEET_ROWS[1], len(rows)) // self.span), fitting
+        )
         totals, length = starts_of(self.table.cold_lengths[rows]), min(depth * self.span, len(rows))
         cold = int((totals[length:] - totals[:-length]).max()) + 1
         size = depth * hot + -(-cold // self.lanes) * self.lanes
@@ -82,7 +84,7 @@ class CpuPoints(Points):
         return Sources(values, np.empty(count, self.dtype), bounds, np.empty(entries, np.int32))
 
     def targets(self, rows: np.ndarray, starts: np.ndarray, keep_bytes: int) -> PackedTargets:
-        shape = self._shape(rows)
+        shape = self._shape(rows, len(rows) // (4 * self.threads))
         length = shape.depth * self.span
         sheet_starts = starts_of((sizes_of(starts) + (length - 1)) // length)
         kept = int(sheet_starts[-1]) * shape.bytes <= min(keep_bytes, KEEP_BYTES)
@@ -152,7 +154,7 @@ class CpuPoints(Points):
         if not len(batch.order):
             return batch.steps
         sizes = sizes_of(batch.starts)[batch.order]
-        size, shape = int(sizes[0]), self._shape(variables.rows)
+        size, shape = int(sizes[0]), self._shape(variables.rows, int(sizes[0]))
         area, slots = size * blocks.padded(size, self.dtype), -(-size // (shape.depth * self.span))
         fitting = budget_bytes // (area * self.itemsize + slots * shape.bytes)
         cost = float(sizes @ sizes) * (self.entry_cost + 0.3)
@@ -177,7 +179,7 @@ class CpuPoints(Points):
         longest = int(self.table.lengths[index].max()) if sparse else 0
         sources = self._empty_sources(count, count * longest)
         sources.bounds[::2] = np.arange(count + 1 if sparse else 0) * longest
-        ahead = blocks.AHEAD if not sparse and self.table.cost >= DEAR_COLUMNS else 1
+        ahead = blocks.AHEAD if self.table.cost >= DEAR_COLUMNS else 1
         team.run(
             blocks.ascend_lazily,
             threads,

@@ -154,6 +154,31 @@ def first_equal(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None
         put(firsts, k, get(slots, slot) - 1)
 
 
+@summing
+def _weighted_sum(values: np.ndarray, weights: np.ndarray) -> float:
+    total = 0.0
+    for k in range(len(weights)):
+        total += get(values, k) * get(weights, k)
+    return total
+
+
+@entry
+def weighted_rows(
+    tickets: np.ndarray,
+    thread: int,
+    K: np.ndarray,
+    stride: int,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    while True:
+        first, last = claim(tickets, thread)
+        if first == last:
+            return
+        for i in range(first, last):
+            out[i] = _weighted_sum(K[i * stride :], weights)
+
+
 @entry
 def mirror(
     tickets: np.ndarray, thread: int, K: np.ndarray, stride: int, old: int, new: int

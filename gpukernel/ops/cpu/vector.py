@@ -291,6 +291,44 @@ def tagged(_: Any, vector: Any, first: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def rank(_: Any, x: Any, y: Any) -> Any:
+    """Integers, as bits, that order lanes by x / sqrt(y) to within a few percent, for y > 0.
+
+    A float's bits are nearly its logarithm, so this needs no division. Lanes with x < 0 come last.
+    """
+
+    def emit(builder: Any, *args: Any) -> Any:
+        a, b = (builder.bitcast(arg, x.integers) for arg in args)
+        one, two = (x.integers([shift] * x.count) for shift in (1, 2))
+        return builder.bitcast(builder.sub(builder.ashr(a, one), builder.ashr(b, two)), x.floats)
+
+    return _lanewise(emit, x, y)
+
+
+@intrinsic
+def higher_rank(_: Any, x: Any, y: Any) -> Any:
+    """The lanewise maximum of two results of `rank`."""
+
+    def emit(builder: Any, *args: Any) -> Any:
+        a, b = (builder.bitcast(arg, x.integers) for arg in args)
+        return builder.bitcast(_call(builder, "smax", a.type, a, b), x.floats)
+
+    return _lanewise(emit, x, y)
+
+
+@intrinsic
+def tag_of_highest(_: Any, ranks: Any, mask: Any) -> Any:
+    """The index that `tagged` wrote into the highest of some ranks."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        lanes = builder.bitcast(args[0], ranks.integers)
+        top = _call(builder, "vector.reduce.smax", ranks.integers.element, lanes)
+        return builder.and_(builder.zext(top, args[1].type), args[1])
+
+    return types.int64(ranks, types.int64), build
+
+
+@intrinsic
 def tag_of(_: Any, value: Any, mask: Any) -> Any:
     """The index that `tagged` wrote into a value."""
 
