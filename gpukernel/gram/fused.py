@@ -46,7 +46,8 @@ class FusedGram(Gram):
     @cached_property
     def lengths(self) -> Array:
         """|u|^2 of each shifted and scaled row."""
-        return self._survey[0] * self.link.scale**2
+        with np.errstate(over="ignore", invalid="ignore"):  # `gram_of` refuses what overflows.
+            return self._survey[0] * self.link.scale**2
 
     @cached_property
     def diagonal(self) -> Array:

@@ -1,4 +1,4 @@
-"""An opening phase for dear entries or few support vectors: grow an active set whose Gram matrix is kept.
+"""An opening phase for dear entries: grow an active set whose Gram matrix is kept.
 
 Rows are visited in random order, in doubling batches, and violators join the active set. A row
 outside it remembers its slack and an *odometer*: the length that w and the bias have travelled.
@@ -26,17 +26,6 @@ BATCH = 0.2  # The share of all rows that is looked at again first.
 IDLE = 0.25  # The share of the active set that may be idle before those rows are let go.
 REACH = 0.05  # The share of the odometer by which a screen expects outputs to move.
 FULL = 0.85  # The share of the kept matrix's rows at which support vectors have outgrown it.
-STEP_COST = 200  # The multiply-adds saved per row that pay for steps on one more support vector.
-
-
-def entry_cost(gram: Gram) -> float:
-    return gram.cost + 12  # The link and the sum take about as long as a dozen columns.
-
-
-def gains(gram: Gram, sizes: np.ndarray) -> np.ndarray:
-    """Which problems have enough work in a row of their matrix to be worth opening this way."""
-    suited = gram.positive and not gram.explicit
-    return suited & (sizes * entry_cost(gram) >= gram.ops.whole_rows * gram.ops.dear_cost)
 
 
 class Growth:
@@ -82,11 +71,7 @@ class Growth:
                     break
                 if len(unseen):
                     batch, unseen = np.split(unseen, [size - len(unseen)])
-                    rate = self._evaluate(batch) / len(batch)
-                    if size - len(unseen) >= max(size / 16, 4 * FIRST_ROWS) and self._too_many(
-                        rate * len(unseen)
-                    ):
-                        break
+                    self._evaluate(batch)
                 else:
                     violators = self._review(tight)
                     if tight and not violators:
@@ -98,15 +83,6 @@ class Growth:
         finally:
             self.variables.b[:] = self.ops.array(self.b)
         return self._settle()
-
-    def _too_many(self, violators: float) -> bool:
-        """Whether block steps would be quicker, if so many unseen rows violate the present model.
-
-        Steps on a kept matrix cost the square of the support vectors, of which about half of those
-        rows will be. Keeping it saves a few times rows x support vectors entries.
-        """
-        expected = np.count_nonzero(self.b) + violators / 2
-        return expected > len(self.b) * entry_cost(self.gram) / STEP_COST
 
     def _allowance(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         return self.norms[rows] * self.travel + self.drift

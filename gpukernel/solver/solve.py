@@ -8,7 +8,7 @@ from gpukernel.solver.audit import Audit
 from gpukernel.solver.blocks import improve
 from gpukernel.solver.descent import Descent, whole_rows
 from gpukernel.solver.gradients import Receivers, gradient_at
-from gpukernel.solver.growth import Growth, gains
+from gpukernel.solver.growth import Growth
 from gpukernel.solver.monitor import Ledger, Monitor
 from gpukernel.solver.program import Program, Solution, biases_of, gaps_of
 from gpukernel.solver.seeding import seed
@@ -138,10 +138,9 @@ class _Run:
     def _open(self, goal: float) -> None:
         """Grow the problems that gain by it."""
         gram, v = self.gram, self.variables
-        problems = (
-            gains(gram, self.sizes) & (self.sizes > whole_rows(gram, len(self.sizes)))
-        ).nonzero()[0]
-        if not (len(problems) and v.groups == 1 and self.program.start is None):
+        dear = gram.positive and not gram.explicit and gram.cost >= self.ops.dear_cost
+        problems = (self.sizes > whole_rows(gram, len(self.sizes))).nonzero()[0]
+        if not (dear and len(problems) and v.groups == 1 and self.program.start is None):
             return
         workers = self.ops.threads if len(problems) >= 2 * self.ops.threads else 1
         problems = problems[np.argsort(-self.sizes[problems], kind="stable")]

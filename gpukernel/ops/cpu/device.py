@@ -20,7 +20,7 @@ from gpukernel.ops.link import Link
 class CpuOps(Ops):
     xp = np
     device = "cpu"
-    block_rows = 768
+    block_rows = 1024
     whole_rows = 2048
     dear_cost = 128
     chunk_bytes = 32 * 2**20

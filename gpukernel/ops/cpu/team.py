@@ -74,9 +74,13 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            function, *args = self.jobs.get()
-            function(*args)
-            del args  # A sleeping thread must not keep the data alive.
+            _work(*self.jobs.get())
+
+
+def _work(job: list[Any], thread: int) -> None:
+    """A job that has ended is empty, so that a late or sleeping thread keeps no data alive."""
+    for function, tickets, args in job[:]:
+        function(tickets, thread, *args)
 
 
 _POOL = _Pool()
@@ -100,12 +104,14 @@ def run(function: Callable[..., None], threads: int, tasks: int, cost: float, *a
         # A turn of no tasks compiles the function here, where an error or Ctrl-C can be seen.
         function(tickets, 0, *args)
         _POOL.grow(threads - 1)
+    job = [(function, tickets, args)]
     try:
         for thread in range(1, threads):
-            _POOL.jobs.put((function, tickets, thread, *args))
+            _POOL.jobs.put((job, thread))
         while tickets[_NEXT] < tasks:
             tickets[_TURN] = int(TURN_COST / (each * grain)) + 1
             function(tickets, 0, *args)
     finally:
+        job.clear()
         while threads > 1 and not _close(tickets):
             time.sleep(5e-5)
