@@ -4,7 +4,8 @@ Rows are visited in random order, in doubling batches, and violators join the ac
 outside it remembers its slack and an *odometer*: the length that w and the bias have travelled.
 By Cauchy-Schwarz its output has since moved by at most sqrt(K(x, x)) |dw| + |dbias|, so it is
 looked at again only once that could have used up its slack. This needs a positive semi-definite
-kernel, and one group of variables that starts at zero.
+kernel, and one group of variables, whose gradient is given at zero. A start's support vectors
+are the first active set.
 
 A *screen*, a quicker matrix on rounded rows, may do the searching. It proves nothing: once it
 finds no more violators, every row that it has judged is evaluated again with the real matrix.
@@ -62,6 +63,7 @@ class Growth:
         half = min(FIRST_ROWS, self.capacity) // 2
         new = np.union1d(order[self.can_rise[order]][:half], order[self.can_fall[order]][:half])
         self.band = BAND * float(np.ptp(self.target[new])) / 2
+        new = self.b.nonzero()[0] if self.b.any() else new
         unseen, tight = order[np.isin(order, new, invert=True, kind="table")], False
         try:
             while self.ledger.running()[0]:
@@ -114,6 +116,8 @@ class Growth:
         if len(new):
             self.gram.fill(self._rows(self.members), self._rows(new), self.K[:size, old:size])
             self.ops.mirror(self.K, old, size)
+        if not old and self.b.any():
+            self._refresh(0)
         if self.guessed[new].any():
             guesses, self.guessed[new] = self.g[new], False
             self._refresh(old)

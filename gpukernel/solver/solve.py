@@ -97,9 +97,12 @@ class _Run:
     def _begin(self) -> None:
         """The start's gradient. Known outputs carry rounding, so only an audited run takes them."""
         v, known = self.variables, self.program.known
+        if self.program.start is not None and known is None and len(self._growing()):
+            return  # Growth computes the gradients that it needs.
         if known is not None and self.gram.precision is np.float32 and not self.gram.explicit:
             b, outputs = map(self.ops.array, known)
-            v.g += outputs
+            offsets = self.gram.offsets(v.rows, v.problem_starts, b[None])[0]
+            v.g += outputs + self.ops.spread(offsets, v.problem_starts)
             receivers = Receivers(self.gram, v.rows, v.problem_starts, twins=self.program.twins)
             return receivers.follow(v, v.b - b, v.g)
         start = seed(self.gram, self.program, self._solve_sample)
@@ -135,14 +138,29 @@ class _Run:
         v.g[index] = gradient_at(self.gram, v, self.target, index, starts, self.program.twins)
         self.stale = None
 
+    def _growing(self) -> np.ndarray:
+        """The problems that gain by being grown. With a start, that is all of them or none."""
+        gram, v, start = self.gram, self.variables, self.program.start
+        dear = gram.positive and not gram.explicit and gram.cost >= self.ops.dear_cost
+        large = (self.sizes > whole_rows(gram, len(self.sizes))) & (dear and v.groups == 1)
+        if start is None or not large.any():
+            return large.nonzero()[0]
+        support = np.add.reduceat(start != 0, v.problem_starts[:-1], dtype=np.int64)
+        room = gram.on(self.ops, gram.budget_bytes // self._workers(len(large))).largest_block
+        fits = support.min() > 0 and support.max() < 0.8 * room
+        return np.arange(
+            len(large) * (fits and self.program.known is None and self.program.target.any())
+        )
+
+    def _workers(self, problems: int) -> int:
+        return self.ops.threads if problems >= 2 * self.ops.threads else 1
+
     def _open(self, goal: float) -> None:
         """Grow the problems that gain by it."""
-        gram, v = self.gram, self.variables
-        dear = gram.positive and not gram.explicit and gram.cost >= self.ops.dear_cost
-        problems = (self.sizes > whole_rows(gram, len(self.sizes))).nonzero()[0]
-        if not (dear and len(problems) and v.groups == 1 and self.program.start is None):
+        gram, v, problems = self.gram, self.variables, self._growing()
+        if not len(problems):
             return
-        workers = self.ops.threads if len(problems) >= 2 * self.ops.threads else 1
+        workers = self._workers(len(problems))
         problems = problems[np.argsort(-self.sizes[problems], kind="stable")]
         screen = gram.coded(exact=False) if gram.precision is np.float32 else None
         stale = self.stale = self.ops.zeros(len(v.b), "bool")
@@ -183,7 +201,8 @@ class _Run:
         return None
 
     def _rounding_is_negligible(self) -> bool:
-        if self.gram.precision is np.float32 or self.stale is not None:
+        # A matrix that is not known to be positive may not even be symmetric, which steps assume.
+        if self.gram.precision is np.float32 or self.stale is not None or not self.gram.positive:
             return False
         roughest = float(self.gram.roughness.max())
         error = EPSILON[np.float64] * roughest * roughest * float(abs(self.variables.b).sum())

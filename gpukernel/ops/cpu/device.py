@@ -1,5 +1,6 @@
 """The CPU's `Ops`."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
@@ -15,6 +16,8 @@ from gpukernel.ops.cpu.points import CpuPoints
 from gpukernel.ops.cpu.table import CpuTable
 from gpukernel.ops.cpu.vector import REGISTER_BYTES
 from gpukernel.ops.link import Link
+
+_FIRST_PROCESS = os.getpid()
 
 
 class CpuOps(Ops):
@@ -37,6 +40,17 @@ class CpuOps(Ops):
 
     def tensor(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(values, device="cpu")
+
+    def run(self, job: Callable[[int], T], cache_size: float | None) -> T:
+        if os.getpid() == _FIRST_PROCESS:
+            return super().run(job, cache_size)
+        # torch's OpenMP threads do not survive a fork, and a child that calls on them hangs.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return super().run(job, cache_size)
+        finally:
+            torch.set_num_threads(threads)
 
     def default_budget(self) -> int:
         return 2**30
