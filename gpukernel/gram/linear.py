@@ -28,7 +28,7 @@ class LinearGram(FusedGram):
         return self.table.combine(rows, np.arange(len(rows) + 1), weights)
 
     def _affords(self, weights: Array, starts: np.ndarray) -> bool:
-        """Whether a vector for each output and segment fits the budget. A single one always does."""
+        """Whether a vector for each output and segment fits the budget. One or two always do."""
         vectors = len(weights) * (len(starts) - 1)
         return vectors <= 2 or 8 * vectors * self.rank <= self.budget_bytes / 4
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 
 from gpukernel.ops.link import Link
@@ -88,10 +87,6 @@ class Table(ABC):
         With `exact`, only if the rounding looks likely to change no row.
         """
         return None
-
-    def origin(self) -> "Table":
-        """A table `like` this one, with one row of zeros."""
-        return self.like(sp.csr_array((1, self.columns)))
 
     @abstractmethod
     def like(self, X: Matrix) -> "Table":
