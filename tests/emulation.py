@@ -46,7 +46,7 @@ class _Functions(TorchFunctionMode):
         if name in READS:
             self.waits.add()
         if name == "cpu":
-            copy = args[0].clone()
+            copy = func(*args, **kwargs).clone()
             self.on_host[copy] = True
             return copy
         if any(isinstance(leaf, np.ndarray) for leaf in tree_leaves((args, kwargs))):

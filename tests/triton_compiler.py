@@ -30,7 +30,12 @@ SWEEPS = [
     (SINGLE, SINGLE, 54, False, "rbf", 1),
     (DOUBLE, SINGLE, 130, False, "tanh", 3),
     (SINGLE, SINGLE, 64, True, "poly", 0),
+    (SINGLE, SINGLE, 1, False, "rbf", 3),
+    (SINGLE, SINGLE, 784, False, "rbf", 1),
+    (SINGLE, SINGLE, 130, True, "rbf", 1),
     (SINGLE, DOUBLE, 30, False, "rbf", 3),
+    (SINGLE, DOUBLE, 54, False, "poly", 0),
+    (DOUBLE, DOUBLE, 30, False, "tanh", 1),
     (DOUBLE, DOUBLE, 784, True, "tanh", 1),
 ]
 ASCENTS = [(SINGLE, 2048), (DOUBLE, 2048), (DOUBLE, 512)]

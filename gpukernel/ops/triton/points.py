@@ -110,7 +110,10 @@ class TritonPoints(TorchPoints):
         segments = np.zeros((len(starts) - 1, 4), np.int64)
         segments[:, 0], segments[:, 1] = starts[:-1], starts[1:]
         lines = 1 if len(weights) <= 2 else LINES
-        groups, weights = cdiv(len(weights), lines), weights.contiguous()
+        groups = cdiv(len(weights), lines)
+        # Rounded and padded like the sources. What lies in the padding is never used.
+        given, weights = weights, sources.halves.new_empty((len(weights), len(sources.halves)))
+        weights[:, : given.shape[1]] = given
         layers = self._layers(len(targets.panels.host) * groups, segments)
         layers = max(1, min(layers, self.table.budget_bytes // 64 // out.numel()))
         if layers == 1 and out.is_contiguous():

@@ -133,7 +133,7 @@ def _add_cold(
     return t
 
 
-@launched("table", "width", "centre", "values", "padded", "halves")
+@launched("table", "width", "centre", "values", "padded", "halves", "weights", "weight_stride")
 def sweep(
     pieces: tl.tensor,
     rows: tl.tensor,
@@ -220,18 +220,21 @@ def sweep(
             )
         entries = _finish(t + own[:, None] + tl.load(halves + j)[None, :], FUNCTION, DEGREE)
 
-        mine = (j >= begin) & (j < end)
+        # A strip may reach into other segments. Comparing places within it takes only 32 bits.
+        low, high = tl.maximum(begin - strip * STRIP, 0), tl.minimum(end - strip * STRIP, STRIP)
+        mine = (tl.arange(0, STRIP) >= low.to(tl.int32)) & (tl.arange(0, STRIP) < high.to(tl.int32))
         if LINES == 0:
             block = out + tl.load(segments + 4 * segment + 2)
             places = j[None, :] * tl.load(segments + 4 * segment + 3) + i[:, None]
             tl.store(block + places, entries, mask=real[:, None] & mine[None, :])
         elif LINES == 1:
-            w = tl.load(weights + line * weight_stride + j, mask=mine, other=0.0)
-            sums += tl.sum(entries * w.to(dtype)[None, :], axis=1).to(tl.float64)
+            w = tl.where(mine, tl.load(weights + line * weight_stride + j), 0.0)
+            sums += tl.sum(entries * w[None, :], axis=1).to(tl.float64)
         else:
-            used = mine[:, None] & (line < outputs)[None, :]
-            w = tl.load(weights + line[None, :] * weight_stride + j[:, None], mask=used, other=0.0)
-            sums += _dot(entries, w.to(dtype)).to(tl.float64)
+            w = tl.load(
+                weights + tl.minimum(line, outputs - 1)[None, :] * weight_stride + j[:, None]
+            )
+            sums += _dot(entries, tl.where(mine[:, None], w, 0.0)).to(tl.float64)
 
     if LINES > 0:
         lines = out + (tl.program_id(1) * outputs + line) * out_stride
