@@ -13,6 +13,8 @@ from typing import Any
 
 from numba import njit
 from numba.core import event
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))
@@ -29,19 +31,44 @@ def entry(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+class _LinkedLibrary(JITCodeLibrary):
+    """Code that is only ever linked into its callers, who optimise it and emit it there.
+
+    Numba would first do both for the function alone, which is a third of the time to compile.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # Takes the copy that callers get.
+        self._finalized = False
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+
+
+class _LinkedCompiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        if hasattr(JITCodeLibrary, "_get_module_for_linking"):
+            self.state.library = _LinkedLibrary(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
+
+
+_INNER = {"no_cpython_wrapper": True, "pipeline_class": _LinkedCompiler}
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """Compile a function that only compiled code calls."""
-    return njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return njit(**_INNER, **_OPTIONS)(function)
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Like `inner`, for a function that must become part of its caller's loop."""
-    return njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return njit(**_INNER, forceinline=True, **_OPTIONS)(function)
 
 
 def summing(function: Callable[..., Any]) -> Any:
     """Like `inner`, with leave to reorder sums so that they vectorise."""
-    return njit(no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
+    return njit(**_INNER, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
 
 
 class _Notice(event.Listener):
