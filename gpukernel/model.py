@@ -2,23 +2,34 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import _safe_indexing
 
 from gpukernel.gram import Gram
-from gpukernel.ops import Array, Precision, one_segment
+from gpukernel.ops import Array
 
 PROBES = 128
 SAFETY = 4  # How many times the worst probe's error another row is assumed to have.
 
 
+class Tier(NamedTuple):
+    """The expansion in one arithmetic. A row errs by at most base + rate * its roughness."""
+
+    gram: Gram
+    expansion: Any
+    base: float = 0.0
+    rate: float = 0.0
+    roughest: float = np.inf  # Far beyond the probes, the bound is not trusted.
+
+
 class Model:
     """sums[o, s, i] = sum over j in segment s of weights[o, j] K(new row i, row columns[j]).
 
-    Each new row is evaluated in float32 if that keeps it within `accuracy`, and otherwise in
-    float64. The rule looks at the model and that row alone, so batching changes no result.
+    Each new row is evaluated in the quickest arithmetic that keeps it within `accuracy`: whole
+    numbers, float32 or float64. The rule looks at the model and that row alone, so batching
+    changes no result.
     """
 
     def __init__(
@@ -29,78 +40,108 @@ class Model:
         weights: np.ndarray,
         accuracy: float,
     ) -> None:
-        self.gram, self.ops, self.starts, self.accuracy = gram, gram.ops, starts, accuracy
+        self.gram, self.ops, self.accuracy = gram, gram.ops, accuracy
         self.terms = self.ops.array(columns), starts, self.ops.array(weights)
         self.shape = len(weights), len(starts) - 1
         self.offsets = gram.offsets(*self.terms)[:, :, None]
-        self._prepared: dict[Precision, tuple[Gram, Any]] = {}
-
-    def _sums(self, gram: Gram, rows: Array, precision: Precision) -> np.ndarray:
-        if precision not in self._prepared:
-            own = self.gram.at(precision)
-            self._prepared[precision] = own, own.expansion(*self.terms)
-        own, expansion = self._prepared[precision]
-        outputs, segments = self.shape
-        repeated = rows if segments == 1 else self.ops.xp.tile(rows, (segments,))
-        view = gram.at(precision).view(repeated, np.arange(segments + 1) * len(rows))
-        out = self.ops.zeros((outputs, len(repeated)))
-        own.apply(view, expansion, out)
-        return self.ops.host(out).reshape(outputs, segments, len(rows))
 
     @cached_property
-    def roughest_single(self) -> float:
-        """The roughness up to which float32 will do, measured on some of the model's own rows."""
-        columns = self.terms[0]
-        if (
-            self.gram.explicit
-            or len(columns) <= 2 * PROBES
-            or self.gram.at(np.float32) is self.gram
-        ):
-            return 0.0
-        roughness = self.ops.host(self.gram.roughness[columns])
+    def _precise(self) -> Tier:
+        return Tier(self.gram, self.gram.expansion(*self.terms))
+
+    @cached_property
+    def _quick(self) -> list[Tier]:
+        """The other tiers, quickest first, with errors measured on some of the model's own rows."""
+        gram, columns = self.gram, self.terms[0]
+        if gram.explicit or len(columns) <= 2 * PROBES or gram.at(np.float32) is gram:
+            return []
+        roughness = self.ops.host(gram.roughness[columns])
         largest = np.argsort(abs(self.ops.host(self.terms[2])).max(axis=0) * roughness)
         spaced = np.linspace(0, len(columns) - 1, PROBES - 16).astype(np.int64)
         probes = np.union1d(spaced, largest[-16:])
-        rows = columns[self.ops.array(probes)]
-        error = self._sums(self.gram, rows, np.float32) - self._sums(self.gram, rows, np.float64)
-        # A value adds up to two segments' sums. Rows near the centre inherit their sources' error.
-        typical = float(np.median(roughness))
-        worst = (abs(error).max(axis=(0, 1)) / (roughness[probes] + typical)).max()
-        rate = SAFETY * np.sqrt(min(self.shape[1], 2)) * worst
-        return min(self.accuracy / max(rate, 1e-300) - typical, 4 * float(roughness.max()) + 100)
+        rows, typical = columns[self.ops.array(probes)], float(np.median(roughness))
+        exact, tiers = self._sums(self._precise, gram, rows), []
+        for twin in filter(None, (gram.exactly_coded(), gram.at(np.float32))):
+            tier = Tier(twin, twin.expansion(*self.terms))
+            errors = abs(self._sums(tier, twin, rows) - exact).max(axis=(0, 1))
+            # A value adds two segments' sums. Rows near the centre inherit their sources' error.
+            rate = (
+                SAFETY
+                * min(self.shape[1], 2) ** 0.5
+                * (errors / (roughness[probes] + typical)).max()
+            )
+            tiers.append(
+                Tier(twin, tier.expansion, rate * typical, rate, 4 * roughness.max() + 100)
+            )
+        return tiers
 
-    def sums(self, X: Any) -> np.ndarray:
-        """The sums for one chunk of rows, on the host."""
+    def _sums(self, tier: Tier, gram: Gram, rows: Array) -> np.ndarray:
+        outputs, segments = self.shape
+        repeated = rows if segments == 1 else self.ops.xp.tile(rows, (segments,))
+        out = self.ops.zeros((outputs, len(repeated)))
+        tier.gram.apply(
+            gram.view(repeated, np.arange(segments + 1) * len(rows)), tier.expansion, out
+        )
+        return self.ops.host(out).reshape(outputs, segments, len(rows))
+
+    def sums(self, X: Any, level: float | None = None) -> np.ndarray:
+        """The sums for one chunk of rows, on the host.
+
+        With a `level`, the model has one sum, and it need only lie on the right side of that.
+        """
         gram, ops = self.gram.like(X), self.ops
-        if self.roughest_single <= 0:
-            sums = self._sums(gram, ops.arange(gram.size), np.float64)
-        else:
-            smooth = gram.roughness <= self.roughest_single
-            single, _ = ops.select(smooth, one_segment(gram.size))
-            sums = self._sums(gram, single, np.float32)
-            if len(single) < gram.size:
-                double, _ = ops.select(~smooth, one_segment(gram.size))
-                sums, part = np.empty((*self.shape, gram.size)), sums
-                sums[:, :, ops.host(single)] = part
-                sums[:, :, ops.host(double)] = self._sums(gram, double, np.float64)
+        sums, pending = np.empty((*self.shape, gram.size)), np.arange(gram.size)
+        for tier in self._quick:
+            coded = tier.gram.inexact is not None
+            twin = gram.coded(exact=True) if coded else gram.at(np.float32)
+            if twin is None or not len(pending):
+                continue
+            roughness = ops.host(gram.roughness)[pending]
+            errors = tier.base + tier.rate * np.minimum(roughness, tier.roughest)
+            able = (roughness < tier.roughest) & (
+                errors <= self.accuracy * (1 if level is None else 100)
+            )
+            if twin.inexact is not None:
+                able &= ~ops.host(twin.inexact)[pending]
+            rows = pending[able]
+            if len(rows):
+                part = self._sums(tier, twin, ops.array(rows)) - self.offsets
+                sums = _placed(sums, rows, part)
+                if level is not None:
+                    errors = errors[able]
+                    clear = abs(part[0, 0] - level) > errors + self.accuracy
+                    able[able] = clear | (errors <= self.accuracy)
+            pending = pending[~able]
+        if len(pending):
+            part = self._sums(self._precise, gram, ops.array(pending)) - self.offsets
+            sums = _placed(sums, pending, part)
         if not np.isfinite(sums).all():
             raise ValueError("The kernel overflows on these rows. Scale them as in training.")
-        sums -= self.offsets
         return sums
 
-    def map(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def map(
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], level: float | None = None
+    ) -> np.ndarray:
         """finish(sums), which has a row for each row of X, a chunk of X at a time."""
         size = X.shape[0] if hasattr(X, "shape") else len(X)
         row_bytes = 32 * (self.shape[0] + 1) * self.shape[1] + self.gram.row_bytes
         step = max(1, int(min(self.gram.budget_bytes / 4, self.ops.chunk_bytes) / row_bytes))
         if size <= step:
-            return finish(self.sums(X))
+            return finish(self.sums(X, level))
         step = step // 256 * 256 or step
         out = None
         for first in range(0, size, step):
             part = slice(first, first + step)
-            values = finish(self.sums(_safe_indexing(X, part) if hasattr(X, "iloc") else X[part]))
+            rows = _safe_indexing(X, part) if hasattr(X, "iloc") else X[part]
+            values = finish(self.sums(rows, level))
             if out is None:
                 out = np.empty((size, *values.shape[1:]), values.dtype)
             out[part] = values
         return np.asarray(out)
+
+
+def _placed(sums: np.ndarray, rows: np.ndarray, part: np.ndarray) -> np.ndarray:
+    if len(rows) == sums.shape[2]:
+        return part
+    sums[:, :, rows] = part
+    return sums

@@ -73,6 +73,11 @@ class Gram(ABC):
         """
         return None
 
+    def exactly_coded(self) -> "Gram | None":
+        """The `coded` twin, if the rounding changes no row. It then serves as float32."""
+        twin = self.coded(exact=True)
+        return twin if twin and twin.inexact is not None and not twin.inexact.any() else None
+
     def on(self, ops: Ops, budget_bytes: int) -> Self:
         """This matrix with other threads of the same device, and a share of the budget."""
         other = copy(self)

@@ -71,12 +71,7 @@ class _Run:
 
     def solve(self) -> Scan:
         if self.gram.precision is np.float32:
-            coded = self.gram.coded(exact=True)
-            self.gram = (
-                coded
-                if coded and coded.inexact is not None and not coded.inexact.any()
-                else self.gram
-            )
+            self.gram = self.gram.exactly_coded() or self.gram
         self._begin()
         if self.gram.precision is np.float32:
             rough = max(AIM * self.tol, TIGHTEST_SINGLE)

@@ -70,7 +70,7 @@ def sheet_entries(
             if staged:
                 to, step = tile, span
             line = weights[0] if outputs else tile
-            job = panel, cold, sources, j, count, tile, line, own, to
+            job = panel, size - p * span, cold, sources, j, count, tile, line, own, to
             if link.function == EXP2 and not step:
                 # With these constants, LLVM gives the commonest case loops without branches.
                 entries(rows, link, np.int64(EXP2), *job, np.int64(0))

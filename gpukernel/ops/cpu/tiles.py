@@ -21,6 +21,7 @@ from gpukernel.ops.cpu.vector import (
     get,
     lanes,
     load,
+    load_like,
     minimum,
     put,
     store,
@@ -80,6 +81,7 @@ def entries(
     link: Link,
     function: int,
     panel: np.ndarray,
+    size: int,
     cold: bool,
     sources: Sources,
     first: int,
@@ -90,7 +92,9 @@ def entries(
     out: np.ndarray,
     stride: int,
 ) -> None:
-    """K(source first + j, the panel's lane), for j below `count`, which is at most STRIP.
+    """K(source first + j, the panel's lane), for j below `count` and lanes below `size`.
+
+    `count` is at most STRIP. The rest of the last part that is written gets finite values.
 
     With a `stride`, it goes to out[j * stride + lane]. Without, it is multiplied by
     weights[first + j] and added to sums[lane]. `tile` is scratch for STRIP rows of a panel; it
@@ -116,22 +120,23 @@ def entries(
         if not stride:
             accumulate(sums, 0, total)
         return
-    for lane in range(0, span, part):
+    for lane in range(0, min(size, span), part):
         columns, values = panel[lane * rows.width :], sources.values[first * rows.width :]
         offsets, own = panel[rows.width * span + lane :], sources.offsets[first:]
+        job = columns, rows.width, values, offsets, own, count, tile[lane:]
         if rows.coded:
-            _dense_dots(
-                np.bool_(True), columns, rows.width, values, offsets, own, count, tile[lane:]
-            )
+            _dense_dots(np.bool_(True), full(tile, 0, PART), *job)
             for j in range(count):
                 u = whole_sum(
                     load(tile, j * span + lane, PART), load(offsets, 0, PART), get(own, j)
                 )
                 store(tile, j * span + lane, fma(u, link.scale, link.constant))
-        else:
-            _dense_dots(
-                np.bool_(False), columns, rows.width, values, offsets, own, count, tile[lane:]
-            )
+        elif size - lane > lanes(tile):
+            _dense_dots(np.bool_(False), full(tile, 0, PART), *job)
+        else:  # A row or two to predict should not pay for a part.
+            for j in range(count):
+                store(tile, j * span + lane, full(tile, 0, PART))
+            _dense_dots(np.bool_(False), full(tile, 0, 1), *job)
         subtotal = full(tile, 0, PART)
         for j in range(count):
             u = load(tile, j * span + lane, PART)
@@ -147,6 +152,7 @@ def entries(
 @inline
 def _dense_dots(
     coded: bool,
+    zero: Any,
     columns: np.ndarray,
     width: int,
     S: np.ndarray,
@@ -157,7 +163,8 @@ def _dense_dots(
 ) -> None:
     """The dot products of one part of a panel with `count` rows of S, six rows at a time.
 
-    Unless `coded`, each includes the target's offset and the source's `own`.
+    Unless `coded`, each includes the target's offset and the source's `own`. Only as many
+    lanes are computed as the vector `zero` has.
     """
     span, part, run = PANEL * lanes(tile), PART * lanes(tile), width if coded else RUN
     sixes, top = (count + 3) // 6 * 6, count - 1  # One or two sources cost less singly.
@@ -165,13 +172,13 @@ def _dense_dots(
         end = min(begin + run, width)
         for j in range(0, sixes, 6):
             fourth, fifth, sixth = min(j + 3, top), min(j + 4, top), min(j + 5, top)
-            a = b = c = d = e = f = full(tile, 0, PART)
+            a = b = c = d = e = f = zero
             if not (coded or begin):
-                h = load(offsets, 0, PART)
+                h = load_like(offsets, 0, zero)
                 a, b, c = h + get(own, j), h + get(own, j + 1), h + get(own, j + 2)
                 d, e, f = h + get(own, fourth), h + get(own, fifth), h + get(own, sixth)
             for k in range(begin, end):
-                column = load(columns, k * part, PART)
+                column = load_like(columns, k * part, zero)
                 a = _multiply_add(coded, column, get(S, j * width + k), a)
                 b = _multiply_add(coded, column, get(S, (j + 1) * width + k), b)
                 c = _multiply_add(coded, column, get(S, (j + 2) * width + k), c)
@@ -185,9 +192,11 @@ def _dense_dots(
             _keep(tile, (j + 4) * span, e, begin)
             _keep(tile, (j + 5) * span, f, begin)
         for j in range(sixes, count):
-            a = full(tile, 0, PART) if coded or begin else load(offsets, 0, PART) + get(own, j)
+            a = zero if coded or begin else load_like(offsets, 0, zero) + get(own, j)
             for k in range(begin, end):
-                a = _multiply_add(coded, load(columns, k * part, PART), get(S, j * width + k), a)
+                a = _multiply_add(
+                    coded, load_like(columns, k * part, zero), get(S, j * width + k), a
+                )
             _keep(tile, j * span, a, begin)
 
 

@@ -152,6 +152,17 @@ def full(_: Any, array: Any, value: Any, registers: Any) -> Any:
 
 
 @intrinsic
+def load_like(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """`load`, for as many registers as `vector` has."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], vector.floats)
+        return builder.load(address, align=1)
+
+    return vector(array, types.intp, vector), build
+
+
+@intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector from array[index] on."""
 
