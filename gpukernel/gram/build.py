@@ -31,9 +31,8 @@ def gram_of(
         return CallableGram(ops, X, kernel, budget_bytes=budget_bytes)
 
     rows = Source()
-    formula = kernel.formula(rows)
-    data = Data(X).keep(formula.sources())
-    summands = algebra.terms_of(formula)
+    summands = algebra.gathered(algebra.terms_of(kernel.formula(rows)))
+    data = Data(X).keep(Added(summands).sources())
     if balanced:
         summands = [part for part in summands if not isinstance(part, Flat)] or summands
     share = budget_bytes // len(summands)

@@ -38,6 +38,7 @@ class ComposedGram(Gram):
         self.constant_diagonal = all(t.gram.constant_diagonal and not t.factors for t in terms)
         self.plain = len(terms) == 1 and terms[0].scale == 1 and terms[0].factors is None
         self.factors = [ops.array(data[t.factors]) if t.factors else None for t in terms]
+        self.rank = sum(gram.rank for gram in grams)
 
     def _weights(self) -> list[Array]:
         """What each term's diagonal is multiplied by."""
@@ -73,6 +74,17 @@ class ComposedGram(Gram):
         other = self._with(lambda gram: gram.at(precision))
         other.precision = precision
         return other
+
+    def coded(self, *, exact: bool) -> Gram | None:
+        return self.terms[0].gram.coded(exact=exact) if self.plain else None
+
+    def factor(self, rows: Array) -> Array:
+        pairs = zip(self.terms, self.factors, strict=True)
+        parts = [
+            term.gram.factor(rows) * (term.scale**0.5 * (1 if f is None else f[rows][:, None]))
+            for term, f in pairs
+        ]
+        return self.ops.xp.hstack(parts)
 
     def on(self, ops: Ops, budget_bytes: int) -> Self:
         other = self._with(lambda gram: gram.on(ops, budget_bytes // len(self.terms)))

@@ -96,6 +96,15 @@ def _affine(formula: Formula) -> Affine | None:
     return Affine(gamma, constant, source)
 
 
+def gathered(terms: list[Formula]) -> list[Formula]:
+    """The terms of a sum, with all its dot products as one."""
+    dots: list[Formula] = [term for term in terms if isinstance(term, Linked) and term.link.linear]
+    if (base := _affine(Added(dots))) is None:
+        return terms
+    whole = Linked(Link.power(1, base.gamma, 0.0), base.source)
+    return [whole, *(term for term in terms if term not in dots)]
+
+
 def add(*formulas: Formula) -> Formula:
     return Added([term for formula in formulas for term in terms_of(formula)])
 

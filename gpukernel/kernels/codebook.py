@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -19,6 +21,19 @@ def require_few(occurrences: float, remedy: str) -> None:
         raise ValueError(
             f"This kernel would count more than {MAX_FEATURES:,} features in this data. {remedy}"
         )
+
+
+@dataclass
+class _Learned:
+    """Keys with consecutive ids."""
+
+    keys: np.ndarray
+    first_id: int
+
+    @cached_property
+    def in_order(self) -> tuple[np.ndarray, np.ndarray]:
+        order = self.keys.argsort()
+        return self.keys[order], self.first_id + order
 
 
 class Codebook:
@@ -63,35 +78,34 @@ class Codebook:
         if self._learning or table not in self._tables:
             ids = self._fresh(len(keys))
             if self._learning:
-                self._tables[table] = keys, ids[0]
+                self._tables[table] = _Learned(keys, ids[0])
         else:
-            known, start = self._tables[table]
+            known, known_ids = self._tables[table].in_order
             places = known.searchsorted(keys).clip(max=len(known) - 1)
-            ids, unseen = start + places, known[places] != keys
+            ids, unseen = known_ids[places], known[places] != keys
             ids[unseen] = self._fresh(int(unseen.sum()))
-        return ids[inverse]
+        return ids.take(inverse)
 
     def sequences(self, table: Hashable, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Ids for consecutive runs of `values`, none of them empty. Each round halves them."""
         ids, active = np.empty(len(lengths), np.int64), np.arange(len(lengths))
         rounds = count()
         while len(active):
-            odd = lengths % 2 == 1
+            odd = (lengths & 1).astype(bool).nonzero()[0]
             padded = np.insert(values + 1, lengths.cumsum()[odd], 0)
             values = self.pairs((table, next(rounds)), padded[::2], padded[1::2])
-            lengths = (lengths + 1) // 2
-            going = lengths > 1
-            remaining = going.repeat(lengths)
-            ids[active[~going]] = values[~remaining]
-            values, lengths, active = values[remaining], lengths[going], active[going]
+            lengths = (lengths + 1) >> 1
+            ids[active] = values[lengths.cumsum() - 1]  # Final for the runs of one.
+            going = (lengths > 1).nonzero()[0]
+            if len(going) < len(active):
+                values = values.compress((lengths > 1).repeat(lengths))
+                lengths, active = lengths[going], active[going]
         return ids
 
     def tally(self, owners: np.ndarray, ids: np.ndarray, rows: int) -> sp.csr_array:
         """How often each row owns each id."""
-        width = self.size + 1
-        cells, counts = np.unique(owners * width + ids, return_counts=True)
-        starts = cells.searchsorted(np.arange(rows + 1) * width)
-        return sp.csr_array((counts.astype(np.float64), cells % width, starts), (rows, width))
+        # By way of columns, rising owners are put in order by counting rather than by sorting.
+        return sp.csc_array((np.ones(len(ids)), (owners, ids)), (rows, self.size + 1)).tocsr()
 
     def features(self, counts: sp.csr_array) -> sp.csr_array:
         """Turn a matrix over ids into one with a column for each learned feature, and one more.
@@ -103,7 +117,7 @@ class Codebook:
         if self._learning:
             used = np.zeros(self.size + 1, bool)
             used[counts.indices] = True
-            self._columns = np.where(used, used.cumsum() - 1, -1)
+            self._columns = np.where(used, used.cumsum() - 1, -1).astype(np.int32)
         columns = self._columns.take(counts.indices, mode="clip")
         shape, seen = (counts.shape[0], int(self._columns.max()) + 2), columns >= 0
         if seen.all():
@@ -125,12 +139,15 @@ def owners_of(sizes: Any) -> np.ndarray:
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse, for keys of 0 or more. A narrow range needs no sort."""
+    """The distinct keys, which are 0 or more, and each key's place among them. Nothing is sorted."""
     span = int(keys.max(initial=0)) + 1
     if span > 16 * len(keys):
-        return np.unique(keys, return_inverse=True)
+        import pyarrow  # Slow to import, and kernels on vectors never need it.
+
+        encoded = pyarrow.array(keys).dictionary_encode()
+        return encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
     used, places = np.zeros(span, bool), np.empty(span, np.int32)
     used[keys] = True
     found = used.nonzero()[0]
     places[found] = np.arange(len(found))
-    return found, places[keys]
+    return found, places.take(keys)

@@ -6,7 +6,8 @@ attributes, and in a directed graph a node's neighbours are its successors.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,10 +41,17 @@ def _union(graphs: list[Any]) -> Union:
     degrees: list[int] = []
     neighbours: list[int] = []
     for graph in graphs:
-        adjacency, own = dict(graph.adjacency()), dict(graph.nodes(data="label"))
-        rows = list(map(adjacency.__getitem__, own))
-        numbers = dict(zip(own, count(len(labels))))
-        labels += [graph.degree(node) if label is None else label for node, label in own.items()]
+        # These are the mappings behind networkx's views, which are several times slower to read.
+        nodes, adjacency = graph._node, graph._adj
+        rows = [adjacency[node] for node in nodes]
+        numbers = dict(zip(nodes, count(len(labels))))
+        own = [attributes.get("label") for attributes in nodes.values()]
+        if any(map(is_, own, repeat(None))):
+            degree = graph.degree
+            own = [
+                degree[v] if label is None else label for v, label in zip(nodes, own, strict=True)
+            ]
+        labels += own
         degrees += map(len, rows)
         neighbours += map(numbers.__getitem__, chain.from_iterable(rows))
     sizes = np.array([len(graph) for graph in graphs], np.int64)
@@ -62,7 +70,8 @@ def _subtrees(union: Union, book: Codebook, iterations: int) -> sp.csr_array:
     levels, lengths = [_label_ids(union, book)], union.degrees + 1
     nodes, firsts = owners_of(union.degrees), starts_of(union.degrees)[:-1]
     for level in range(iterations):
-        around = np.sort(nodes << 31 | levels[-1][union.neighbours]) & (2**31 - 1)
+        # The keys are in order but for each node's few, which a merge sort turns to account.
+        around = np.sort(nodes << 31 | levels[-1][union.neighbours], kind="stable") & (2**31 - 1)
         levels.append(book.sequences(level, np.insert(around, firsts, levels[-1]), lengths))
     owners = np.tile(owners_of(union.sizes), len(levels))
     return book.features(book.tally(owners, np.concatenate(levels), len(union.sizes)))

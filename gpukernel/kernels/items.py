@@ -1,5 +1,6 @@
 """Checks what a kernel is given: rows of numbers, or a list of strings, sets or graphs."""
 
+import gc
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
@@ -63,11 +64,31 @@ def checked(X: Any, takes: Sequence[str]) -> Any:
     return matrices.canonical(X) if sp.issparse(X) else X
 
 
+def _graph_copy(graph: Any) -> Any:
+    """networkx's own `copy` adds edges one by one, which would take longer than the fit."""
+    plain = type(graph) is sys.modules["networkx"].Graph
+    if not (plain and type(vars(graph).get("_adj")) is type(vars(graph).get("_node")) is dict):
+        return graph.copy()
+    other = type(graph)()
+    other.graph.update(graph.graph)
+    other._node = {node: attributes.copy() for node, attributes in graph._node.items()}
+    # No kernel reads an edge's attributes, so those stay shared.
+    other._adj = {node: neighbours.copy() for node, neighbours in graph._adj.items()}
+    return other
+
+
 def copies(items: list[Any]) -> list[Any]:
     """Copies that later changes to the items do not reach."""
     match kind_of(items[0]) if items else None:
         case "sets":
             return [item if isinstance(item, frozenset) else set(item) for item in items]
         case "graphs":
-            return [graph.copy() for graph in items]
+            # So many small dicts would set off full collections, which cost ten times the copying.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                return list(map(_graph_copy, items))
+            finally:
+                if collecting:
+                    gc.enable()
     return list(items)

@@ -134,7 +134,8 @@ def _mismatch(strings: list[str], book: Codebook, k: int, m: int, alphabet: str)
         changes = np.concatenate([changes, changes[parent] + 1])
         prefix = book.pairs(place, prefix, np.concatenate([own, letters[letter]]))
     values = np.sqrt(np.array(weights, np.float64))[changes]
-    return book.features(counts @ sp.csr_array((values, (kind, prefix)), (len(kinds), book.size)))
+    variants_of = sp.csc_array((values, (kind, prefix)), (len(kinds), book.size))
+    return book.features((counts.tocsc() @ variants_of).tocsr())  # Which leaves the rows sorted.
 
 
 @dataclass(eq=False, repr=False)
