@@ -91,7 +91,7 @@ def measure(fit: Callable[[], Callable[[Any], np.ndarray]], test: Any, truth: An
     """`fit` returns the model's decision function."""
     values = fit()(test)
     accuracy = np.mean((values > 0) == (np.array(truth) == max(truth)))
-    return {"seconds": best_time(fit), "accuracy": accuracy, "values": values}
+    return {"seconds": best_time(fit, 1), "accuracy": accuracy, "values": values}
 
 
 def string_peers(kernel: Any, C: float, train: Any, y: Any, *held: Any) -> Iterator[Result]:

@@ -103,8 +103,9 @@ def test_distances_survive_a_far_origin():
     "kernel", [K.Laplacian(), K.Chi2(), K.Intersection(), K.Matern(), K.Periodic(), K.Tanimoto()]
 )
 def test_wide_sparse_rows_stay_sparse(kernel):
-    narrow = sp.csr_array(random_rows(300, 0))
-    wide = sp.csr_array((narrow.data, narrow.indices * 10**8, narrow.indptr), (300, 10**9))
+    rare = sp.random_array((300, 95), density=0.03, rng=0)
+    narrow = sp.hstack([sp.csr_array(random_rows(300, 0)), rare], "csr")
+    wide = sp.csr_array((narrow.data, narrow.indices * 10**7, narrow.indptr), (300, 10**9))
     assert_allclose(kernel(wide), kernel(narrow.toarray()), **CLOSE)
 
 

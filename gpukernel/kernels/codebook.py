@@ -73,7 +73,10 @@ class Codebook:
             return np.zeros(0, np.int64)
         top, left = int(first.min()), int(second.min())
         width = int(second.max()) - left + 1
-        cells, inverse = distinct((first - top) * width + (second - left))
+        cells = first * width
+        cells += second
+        cells -= top * width + left
+        cells, inverse = distinct(cells)
         keys = (cells // width + top) << 31 | (cells % width + left)
         if self._learning or table not in self._tables:
             ids = self._fresh(len(keys))
@@ -139,7 +142,7 @@ def owners_of(sizes: Any) -> np.ndarray:
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, which are 0 or more, and each key's place among them. Nothing is sorted."""
+    """The distinct keys, which are 0 or more, and each key's place among them, with no sort."""
     span = int(keys.max(initial=0)) + 1
     if span > 16 * len(keys):
         import pyarrow  # Slow to import, and kernels on vectors never need it.

@@ -43,7 +43,7 @@ def _union(graphs: list[Any]) -> Union:
     for graph in graphs:
         # These are the mappings behind networkx's views, which are several times slower to read.
         nodes, adjacency = graph._node, graph._adj
-        rows = [adjacency[node] for node in nodes]
+        rows = list(map(adjacency.__getitem__, nodes))
         numbers = dict(zip(nodes, count(len(labels))))
         own = [attributes.get("label") for attributes in nodes.values()]
         if any(map(is_, own, repeat(None))):
@@ -54,8 +54,9 @@ def _union(graphs: list[Any]) -> Union:
         labels += own
         degrees += map(len, rows)
         neighbours += map(numbers.__getitem__, chain.from_iterable(rows))
-    sizes = np.array([len(graph) for graph in graphs], np.int64)
-    return Union(sizes, labels, np.array(degrees, np.int64), np.array(neighbours, np.int64))
+    sizes = [len(graph) for graph in graphs]
+    arrays = [np.fromiter(values, np.int64, len(values)) for values in (sizes, degrees, neighbours)]
+    return Union(arrays[0], labels, *arrays[1:])
 
 
 def _label_ids(union: Union, book: Codebook) -> np.ndarray:

@@ -9,11 +9,14 @@ import scipy.sparse as sp
 import torch
 
 from gpukernel.kernels import matrices
+from gpukernel.kernels.codebook import distinct
 from gpukernel.kernels.sources import Data, Source
 
 # Below this share of the squared norms, a squared distance has lost four digits to cancellation.
 CLOSE = 1e-4
 STEP_VALUES = 2**16
+# A column is written out densely once this share of a tile's pairs both have a value in it.
+BUSY_FOR_DOTS, BUSY_FOR_SUMS = 1 / 200, 1 / 40
 
 Term = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -47,17 +50,26 @@ class Pair:
     def _shared(self) -> tuple[sp.csr_array, sp.csr_array]:
         """The sparse rows x and the transposed rows z, over only the columns that they use."""
         X, Z = self.left, self.right
-        used, places = np.unique(np.concatenate([X.indices, Z.indices]), return_inverse=True)
+        used, places = distinct(np.concatenate([X.indices, Z.indices]))
         X = sp.csr_array((X.data, places[: X.nnz], X.indptr), (X.shape[0], len(used)), np.float64)
         Z = sp.csr_array((Z.data, places[X.nnz :], Z.indptr), (Z.shape[0], len(used)), np.float64)
         return X, Z.T.tocsr()
 
+    def _split(self, share: float) -> tuple[Any, Any, sp.csr_array, sp.csr_array]:
+        """x and z on the busy columns as tensors, then `_shared` on the others."""
+        X, ZT = self._shared
+        meetings = np.bincount(X.indices, minlength=X.shape[1]) * np.diff(ZT.indptr)
+        busy = meetings > share * self.shape[0] * self.shape[1]
+        x, z = self._tensor(X[:, busy].toarray()), self._tensor(ZT[busy].toarray())
+        return x, z.T, X[:, ~busy], ZT[~busy]
+
     @cached_property
     def dots(self) -> torch.Tensor:
         """x . z."""
-        if self.sparse:
-            return self._tensor((self._shared[0] @ self._shared[1]).toarray())
-        return self.left @ self.right.T
+        if not self.sparse:
+            return self.left @ self.right.T
+        x, z, X, ZT = self._split(BUSY_FOR_DOTS)
+        return self._tensor((X @ ZT).toarray()).addmm_(x, z.T)
 
     @cached_property
     def squared_norms(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,21 +110,23 @@ class Pair:
 
     def summed(self, term: Term) -> torch.Tensor:
         """The sum over columns c of term(x[c], z[c]), which broadcasts and has term(0, 0) = 0."""
-        if term not in self._sums:
-            self._sums[term] = self._sparse_sum(term) if self.sparse else self._dense_sum(term)
+        if term not in self._sums and self.sparse:
+            x, z, X, ZT = self._split(BUSY_FOR_SUMS)
+            self._sums[term] = self._dense_sum(term, x, z) + self._sparse_sum(term, X, ZT)
+        elif term not in self._sums:
+            self._sums[term] = self._dense_sum(term, self.left, self.right)
         return self._sums[term]
 
-    def _dense_sum(self, term: Term) -> torch.Tensor:
-        X, Z = self.left.T.contiguous()[:, :, None], self.right.T.contiguous()[:, None, :]
+    def _dense_sum(self, term: Term, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        X, Z = left.T.contiguous()[:, :, None], right.T.contiguous()[:, None, :]
         total = X.new_zeros(self.shape)
         step = max(1, STEP_VALUES // max(1, total.numel()))
         for x, z in zip(X.split(step), Z.split(step), strict=True):
             total += term(x[0], z[0]) if len(x) == 1 else term(x, z).sum(dim=0)
         return total
 
-    def _sparse_sum(self, term: Term) -> torch.Tensor:
+    def _sparse_sum(self, term: Term, X: sp.csr_array, ZT: sp.csr_array) -> torch.Tensor:
         """Sum as if no two rows shared a column, then correct each pair of values that do."""
-        X, ZT = self._shared
         x, z = matrices.dense(X.data), matrices.dense(ZT.data)
         x_alone, z_alone = term(x, torch.zeros_like(x)), term(torch.zeros_like(z), z)
         x_rows = torch.from_numpy(np.arange(X.shape[0]).repeat(np.diff(X.indptr)))
