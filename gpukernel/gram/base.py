@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from copy import copy
 from typing import Any, Self
 
@@ -87,6 +88,10 @@ class Gram(ABC):
     def factor(self, rows: Array) -> Array:
         """V such that K[rows, rows] = V V', if `rank` is finite."""
         raise NotImplementedError
+
+    def sweeps(self, variables: Variables, goal: float) -> Iterator[int]:
+        """`Ops.sweeps`, if this matrix is a linear kernel's."""
+        return iter(())
 
     def first_twins(self, labels: Array) -> Array:
         """For each row, the first row known to have the same entries and the same label."""

@@ -1,6 +1,6 @@
 """The Gram matrix of a composed kernel, as a weighted sum of simpler ones on derived features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -77,6 +77,9 @@ class ComposedGram(Gram):
 
     def coded(self, *, exact: bool) -> Gram | None:
         return self.terms[0].gram.coded(exact=exact) if self.plain else None
+
+    def sweeps(self, variables: Variables, goal: float) -> Iterator[int]:
+        return self.terms[0].gram.sweeps(variables, goal) if self.plain else iter(())
 
     def factor(self, rows: Array) -> Array:
         pairs = zip(self.terms, self.factors, strict=True)

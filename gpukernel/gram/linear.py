@@ -1,12 +1,13 @@
 """The linear kernel, whose expansions are explicit weight vectors."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from gpukernel.gram.fused import FusedGram
-from gpukernel.ops import Array
+from gpukernel.ops import Array, Variables
 
 
 class LinearGram(FusedGram):
@@ -31,6 +32,10 @@ class LinearGram(FusedGram):
         """Whether a vector for each output and segment fits the budget. One or two always do."""
         vectors = len(weights) * (len(starts) - 1)
         return vectors <= 2 or 8 * vectors * self.rank <= self.budget_bytes / 4
+
+    def sweeps(self, variables: Variables, goal: float) -> Iterator[int]:
+        diagonal = self.diagonal[variables.rows]
+        return self.ops.sweeps(self.table, self.link.scale, variables, diagonal, goal)
 
     def view(self, rows: Array, starts: np.ndarray, *, reuse: bool = False) -> Any:
         return self, rows, starts

@@ -7,7 +7,7 @@ and weights, multipliers and gradients are float64 whatever the precision of the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -233,6 +233,16 @@ class Ops(ABC):
     def share(self, work: Callable[["Ops", int], T], count: int, workers: int) -> list[T]:
         """[work(ops, k) for k in range(count)], with up to `workers` calls running at once."""
         return [work(self, k) for k in range(count)]
+
+    def sweeps(
+        self, table: Table, scale: float, variables: Variables, diagonal: Array, goal: float
+    ) -> Iterator[int]:
+        """Coordinate descent from b = 0 under K = scale^2 X X', if the device gains by it.
+
+        Each item is a sweep over one problem, and counts the steps so far. Only `b` changes, and
+        its sum is only near zero.
+        """
+        return iter(())
 
     def bar_unless(self, allowed: Array, scores: Array) -> None:
         """Set each row of `scores` to -inf where `allowed` is false."""

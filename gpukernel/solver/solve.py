@@ -6,6 +6,7 @@ from gpukernel.gram import EPSILON, Gram
 from gpukernel.ops import Array, Ops, Scan, Variables, sizes_of
 from gpukernel.solver.audit import Audit
 from gpukernel.solver.blocks import improve
+from gpukernel.solver.coordinates import relax
 from gpukernel.solver.descent import Descent, whole_rows
 from gpukernel.solver.gradients import Receivers, gradient_at
 from gpukernel.solver.growth import Growth
@@ -100,6 +101,8 @@ class _Run:
             v.g += outputs + self.ops.spread(offsets, v.problem_starts)
             receivers = Receivers(self.gram, v.rows, v.problem_starts, twins=self.program.twins)
             return receivers.follow(v, v.b - b, v.g)
+        if relax(self.gram, self.program, v, self.ledger, self.tol):
+            return self._recompute()
         start = seed(self.gram, self.program, self._solve_sample)
         if start is not None:
             v.b = self.ops.array(start.b)

@@ -1,7 +1,7 @@
 """The CPU's `Ops`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpukernel.ops.base import Matrix, Ops, Precision, Scan, T, Table, Variables, sizes_of
-from gpukernel.ops.cpu import scans, team
+from gpukernel.ops.cpu import coordinates, scans, team
 from gpukernel.ops.cpu.blocks import ascend_stored, flat, padded
 from gpukernel.ops.cpu.layout import choose_layout
 from gpukernel.ops.cpu.points import CpuPoints
@@ -100,6 +100,13 @@ class CpuOps(Ops):
         limits: np.ndarray,
     ) -> np.ndarray:
         return ascend_stored(blocks, variables, goals, limits)
+
+    def sweeps(
+        self, table: Table, scale: float, variables: Variables, diagonal: np.ndarray, goal: float
+    ) -> Iterator[int]:
+        own = cast(CpuTable, table)
+        if own.data.sparse:
+            yield from coordinates.sweeps(own, scale, variables, diagonal, goal)
 
     def share(self, work: Callable[[Ops, int], T], count: int, workers: int) -> list[T]:
         if workers == 1:
