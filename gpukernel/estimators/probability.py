@@ -16,15 +16,17 @@ from gpukernel.solver import Program
 from gpukernel.solver.start import seeded
 
 LEAST_PROBABILITY = 1e-7
-FOLDS = 3
-NEAR = 1.3  # In margins. A row further out seldom becomes a support vector of a fold.
+# The folds, and how many margins out a row may lie and still be trained on. With many classes the
+# coupling averages the errors of many sigmoids, so each can be cheaper.
+THOROUGH, BRIEF = (3, 1.3), (2, 1.15)
+MANY_CLASSES = 10
 SEEDED_ROWS = 512  # A smaller problem is solved before the gradient of a start is computed.
 PRIOR = 0.5  # Jeffreys's: the errors that a class is taken to have beyond those seen.
 USUAL_SLOPE = -3.0  # Where Newton's method starts. Values are in margins, so it suits any data.
 
 
 def held_out_values(
-    program: Program, runs: np.ndarray, values: np.ndarray, tol: float, seed: int
+    program: Program, runs: np.ndarray, values: np.ndarray, tol: float, seed: int, classes: int
 ) -> Stages[np.ndarray]:
     """For each variable of a solved C-SVC program, its value from a model that has not seen it.
 
@@ -34,19 +36,20 @@ def held_out_values(
     margin, which are next in line to replace them.
     """
     b, outputs = cast(tuple[np.ndarray, np.ndarray], program.known)
-    near = (program.high > program.low) & (program.target * values < NEAR)
+    count, reach = BRIEF if classes >= MANY_CLASSES else THOROUGH
+    near = (program.high > program.low) & (program.target * values < reach)
     pool = (near | (b != 0)).nonzero()[0]
     runs, support = pool.searchsorted(runs), (b[pool] != 0).nonzero()[0]
     # The support vectors of each class are dealt to the folds in a random order.
     run = runs.searchsorted(support, "right")
     draws = np.random.default_rng(seed).random(program.rows.max() + 1)[program.rows[pool[support]]]
     folds = np.full(len(pool), -1)
-    folds[support[np.argsort(run + draws)]] = np.arange(len(support)) % FOLDS
+    folds[support[np.argsort(run + draws)]] = np.arange(len(support)) % count
 
     values, sizes = values.copy(), sizes_of(runs[::2])
-    index, held = np.tile(pool, FOLDS), (folds == np.arange(FOLDS)[:, None]).ravel()
+    index, held = np.tile(pool, count), (folds == np.arange(count)[:, None]).ravel()
     low, high = program.low[index] * ~held, program.high[index] * ~held
-    starts = starts_of(np.tile(sizes, FOLDS))
+    starts = starts_of(np.tile(sizes, count))
     trials = Program(program.rows[index], program.target[index], low, high, starts)
     if sizes.max() > SEEDED_ROWS:
         trials = seeded(trials, b[index], 1.0, outputs[index])

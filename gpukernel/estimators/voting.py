@@ -188,7 +188,9 @@ class VotingMachine(ClassifierMixin, StagedMachine):
         tol = max(self.tol, min(self.tol / solved.margins.max(), 0.1))
         if not fit.monitor.expired:
             program.known = solution.b / margins, solution.outputs / margins
-            values = yield from probability.held_out_values(program, batch.runs, values, tol, seed)
+            values = yield from probability.held_out_values(
+                program, batch.runs, values, tol, seed, len(self.classes_)
+            )
         positive, rivals = program.target > 0, len(self.classes_) - 1
         return probability.fit_sigmoids(
             values, positive, weights[program.rows], program.starts, rivals
