@@ -67,9 +67,8 @@ def measure(system: str, kind: str, grid: dict[str, Any], load: Any) -> None:
 def row(results: dict[str, dict[str, Any]]) -> list[Any]:
     seconds = {system: results.get(system, {}).get("seconds") for system in MODULES}
     ours, peers = seconds["shared"], [s for s in ("onedal", "libsvm") if seconds[s]]
-    times = [
-        seconds[s] or (late := results.get(s, {}).get("late")) and f"> {late:g}" for s in MODULES
-    ]
+    late = {system: f"> {own['late']:g}" for system, own in results.items() if "late" in own}
+    times = [seconds[system] or late.get(system) for system in MODULES]
     if not ours or not peers:
         return [*times, None, None, None]
     differs = abs(np.subtract(results["shared"]["scores"], results[peers[-1]]["scores"])).max()

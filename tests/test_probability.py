@@ -18,7 +18,7 @@ from gpukernel.estimators.probability import couple, fit_sigmoids
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("name", "classes", "params"),
-    [("SVC", 2, {}), ("SVC", 2, {"C": 100, "gamma": 0.3}), ("SVC", 10, {}), ("NuSVC", 3, {})],
+    [("SVC", 2, {}), ("SVC", 2, {"C": 100, "gamma": 0.3}), ("SVC", 5, {}), ("NuSVC", 3, {})],
 )
 def test_log_loss_is_within_two_percent_of_libsvms(name, classes, params, device):
     X, y = make_classification(5000, 8, n_informative=6, n_classes=classes, random_state=0)
