@@ -88,7 +88,7 @@ def test_each_task_trains_saves_and_predicts(run, task, estimator):
 def test_ridge_trains_saves_and_predicts(run):
     rows, y = load_diabetes(return_X_y=True)
     expected = KernelRidge(alpha=0.5, kernel="rbf", gamma=2).fit(rows, y).score(rows, y)
-    run("train diabetes --task ridge --alpha 0.5 --gamma 2 --model m")
+    run("train diabetes --task ridge --alpha 0.5 --gamma 2 --scale none --model m")
 
     assert run("predict m diabetes --json")["test"]["r2"] == pytest.approx(expected, abs=1e-3)
 

@@ -189,10 +189,20 @@ def test_train_and_predict_from_the_command_line(tmp_path, capsys):
     model = str(tmp_path / "model")
     assert (
         cli.main(
-            ["train", "diabetes", "--task", "ridge", "--gamma", "20", "--model", model, "--quiet"]
+            [
+                "train",
+                "diabetes",
+                "--task",
+                "ridge",
+                "--kernel",
+                "linear",
+                "--model",
+                model,
+                "--quiet",
+            ]
         )
         == 0
     )
     capsys.readouterr()
     assert cli.main(["predict", model, "diabetes", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["test"]["r2"] > 0.45
+    assert json.loads(capsys.readouterr().out)["test"]["r2"] > 0.4

@@ -59,7 +59,11 @@ def suit_to_target(estimator: Any, args: argparse.Namespace, y: np.ndarray) -> l
     """Put a regression's defaults in the target's units, and return a note that says so.
 
     C, epsilon and tol all have those units, so this equals a fit to the standardised target.
+    Ridge regression needs only the target's mean taken out.
     """
+    if args.task == "ridge" and args.scale != "none":
+        estimator.set_params(center=True)
+        return ["Centred the target, since ridge has no intercept. --scale none sets this aside."]
     if args.task not in {"svr", "nu-svr"} or args.scale == "none":
         return []
     spread = float(f"{np.std(y):.3g}")

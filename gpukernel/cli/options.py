@@ -127,9 +127,14 @@ def add_training(parser: argparse.ArgumentParser) -> None:
         help='rbf (the default), linear, poly, sigmoid, or such as "0.5 * RBF(gamma=2) + Linear()"',
     )
     add("-C", "-c", dest="C", type=positive, metavar="X", help="the cost of an error (default: 1)")
-    add("--gamma", type=gamma, metavar="X", help="a number, auto or scale (the default)")
+    add(
+        "--gamma",
+        type=gamma,
+        metavar="X",
+        help="a number, auto (ridge's default) or scale (the others')",
+    )
     add("--degree", type=whole, metavar="N", help="of poly (default: 3)")
-    add("--coef0", type=real, metavar="X", help="of poly and sigmoid (default: 0)")
+    add("--coef0", type=real, metavar="X", help="of poly and sigmoid (default: 0; ridge: 1)")
     add("--nu", type=share, metavar="X", help="of nu-svc, nu-svr and one-class (default: 0.5)")
     add("--epsilon", type=non_negative, metavar="X", help="the half-width of svr's tube")
     add("--alpha", type=positive, metavar="X", help="ridge's penalty (default: 1)")
