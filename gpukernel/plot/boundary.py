@@ -11,8 +11,14 @@ MOST_NAMED_CLASSES = 26
 
 
 def draw(scene: Scene, title: str) -> Any:
-    figure = canvas.figure(6.4, 5.2, title)
-    axes = figure.add_subplot(xlabel=canvas.plain(scene.names[0], 60))
+    spans = np.ptp(scene.points, axis=0)
+    # Axes of like size probably share a unit, and then a circle should look like one.
+    flat = scene.width == 2 and scene.kind != "numbers"
+    to_scale = flat and 0 < spans[0] / 4 < spans[1] < 1.3 * spans[0]
+    height = min(1.5 + 5.6 * spans[1] / spans[0], 6.2) if to_scale else 5.2
+    figure = canvas.figure(6.4, height, title)
+    axes = figure.add_subplot(aspect="equal" if to_scale else "auto")
+    axes.set_xlabel(canvas.plain(scene.names[0], 60))
     if scene.width == 1:
         _curve(axes, scene)
     else:

@@ -28,7 +28,7 @@ def figure(width: float, height: float, title: str = "") -> Any:
     """An empty figure, measured in inches."""
     from matplotlib.figure import Figure
 
-    made = Figure((width, height), dpi=110, layout="constrained")
+    made = Figure((width, height), dpi=100, layout="constrained")
     if title:
         made.suptitle(textwrap.fill(plain(title, 400), int(11 * width)), fontsize=11)
     return made

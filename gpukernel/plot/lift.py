@@ -37,7 +37,7 @@ def draw(scene: Scene, title: str, height: Formula | None, height_text: str | No
     side = np.column_stack([x, y, z]) @ plane[:3] + plane[3] > 0
     right = int((side == above)[known].sum())
 
-    figure = canvas.figure(6.4, 5.2, title if height is None else f"z = {height_text}")
+    figure = canvas.figure(6.8, 6.2, title if height is None else f"z = {height_text}")
     axes = figure.add_subplot(projection="3d", computed_zorder=False)
     pad = 0.1 * (np.ptp(z) or 1)
     box = np.array([(g.min(), g.max()) for g in grid] + [(z.min() - pad, z.max() + pad)])
@@ -49,8 +49,8 @@ def draw(scene: Scene, title: str, height: Formula | None, height_text: str | No
         axis.set_label_text(canvas.plain(label, 40), fontsize=9)
     axes.tick_params(labelsize=8)
     axes.locator_params(nbins=5)
-    axes.set_box_aspect((4, 4, 3.2), zoom=1.02)
-    axes.view_init(elev=9, azim=-68)
+    axes.set_box_aspect((4, 4, 3.2), zoom=0.98)
+    axes.view_init(elev=7, azim=-68)
     what = (
         f"{canvas.plain(scene.class_names[-1])} from the rest"
         if len(scene.class_names) > 2
