@@ -37,7 +37,7 @@ class FusedGram(Gram):
         self.positive, self.budget_bytes = positive, budget_bytes
         self.size, self.cost, self.row_bytes = table.rows, table.cost, 8 * (table.cost + 4)
         self.constant_diagonal = link.stationary
-        self.points = ops.points(table, link, precision)
+        self.points = table.points(ops, link, precision)
 
     @cached_property
     def _survey(self) -> tuple[Array, Array]:
@@ -80,7 +80,7 @@ class FusedGram(Gram):
         if precision is self.precision or (precision is np.float32 and not self._allows_single):
             return self
         other = copy(self)
-        other.precision, other.points = precision, self.ops.points(self.table, self.link, precision)
+        other.precision, other.points = precision, self.table.points(self.ops, self.link, precision)
         return other
 
     def coded(self, *, exact: bool) -> Gram | None:
@@ -91,7 +91,7 @@ class FusedGram(Gram):
 
     def on(self, ops: Ops, budget_bytes: int) -> Self:
         other = super().on(ops, budget_bytes)
-        other.points = ops.points(self.table, self.link, self.precision)
+        other.points = self.table.points(ops, self.link, self.precision)
         return other
 
     def like(self, X: Matrix) -> Self:

@@ -88,6 +88,10 @@ class Table(ABC):
         """
         return None
 
+    def points(self, ops: "Ops", link: Link, precision: Precision) -> "Points":
+        """The source of kernel entries on these rows."""
+        return ops.points(self, link, precision)
+
     @abstractmethod
     def like(self, X: Matrix) -> "Table":
         """Other rows with the same centre and layout, so that the two can be multiplied."""

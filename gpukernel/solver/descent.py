@@ -120,10 +120,8 @@ class Descent:
         index, starts = self.ops.select(keep, variables.starts)
         kept = variables.take(index, starts)
         before = self.ops.copy(kept.b)
-        try:
+        with self.ledger.lending(variables, index, kept):
             self.run(kept, goals, depth + 1)
-        finally:  # After Ctrl-C, the work so far still reaches the model.
-            variables.b[index] = kept.b
         variables.g[index] = kept.g
         rest, starts = self.ops.select(~keep, variables.problem_starts)
         g = variables.g[rest]

@@ -2,10 +2,17 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
+
+from gpukernel.ops import Array, Variables
+
+# Is called between steps, from any thread, with a function that gives the multipliers so far.
+Listener = Callable[[Callable[[], np.ndarray]], None]
 
 
 class Monitor:
@@ -53,6 +60,8 @@ class Ledger:
 
     def __init__(self, monitor: Monitor, problems: int) -> None:
         self.monitor = monitor
+        self.on_step: Callable[[], None] | None = None
+        self._parts: list[tuple[Variables, Array, Variables]] = []
         self.steps = np.zeros(problems, np.int64)
         self.stalled = np.zeros(problems, bool)
         self.crawled = np.zeros(problems)  # What crawling steps have cost since the last polish.
@@ -60,6 +69,7 @@ class Ledger:
     def of(self, problem: int) -> "Ledger":
         """One problem's entries, which stay shared with this ledger."""
         part, one = Ledger(self.monitor, 0), slice(problem, problem + 1)
+        part.on_step = self.on_step
         part.steps, part.stalled, part.crawled = (
             self.steps[one],
             self.stalled[one],
@@ -67,5 +77,22 @@ class Ledger:
         )
         return part
 
+    @contextmanager
+    def lending(self, whole: Variables, index: Array, part: Variables) -> Iterator[None]:
+        """Let `part`, a copy of whole[index], be solved. Its b goes back, even after Ctrl-C."""
+        self._parts.append((whole, index, part))
+        try:
+            yield
+        finally:
+            whole.b[index] = part.b
+            self._parts.pop()
+
+    def collect(self) -> None:
+        """Bring the newest b out of the parts that are being solved."""
+        for whole, index, part in reversed(self._parts):
+            whole.b[index] = part.b
+
     def running(self) -> np.ndarray:
+        if self.on_step:
+            self.on_step()
         return (self.steps < self.monitor.max_steps) & ~self.stalled & (not self.monitor.expired)

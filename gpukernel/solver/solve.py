@@ -10,7 +10,7 @@ from gpukernel.solver.coordinates import relax
 from gpukernel.solver.descent import Descent, whole_rows
 from gpukernel.solver.gradients import Receivers, gradient_at
 from gpukernel.solver.growth import Growth
-from gpukernel.solver.monitor import Ledger, Monitor
+from gpukernel.solver.monitor import Ledger, Listener, Monitor
 from gpukernel.solver.program import Program, Solution, biases_of, gaps_of
 from gpukernel.solver.seeding import seed
 from gpukernel.solver.stall import segment_sums
@@ -25,18 +25,27 @@ TINY_ROWS, TINY_GAP = 128, 1e-9
 
 
 def solve(
-    gram: Gram, program: Program, *, tol: float, monitor: Monitor, outputs: bool = False
+    gram: Gram,
+    program: Program,
+    *,
+    tol: float,
+    monitor: Monitor,
+    outputs: bool = False,
+    listener: Listener | None = None,
 ) -> Solution:
     """Solve every problem to a gap within `tol` that holds in float64, or as far as allowed.
 
     A row whose bounds are both zero takes no part, so `outputs` gives its held-out value.
     """
     run = _Run(gram, program, tol, monitor)
+    run.ledger.on_step = listener and (lambda: listener(run.multipliers))
     try:
         return run.result(run.solve(), outputs)
     except KeyboardInterrupt:
         monitor.cancelled = True
         return run.interrupted()
+    finally:
+        run.ledger.on_step = None  # A cycle would keep the arrays alive.
 
 
 class _Run:
@@ -210,6 +219,11 @@ class _Run:
         if depth == 0:
             self.top_gap = float(gaps.max())
         self.monitor.show(self.top_gap, self.tol, int((self.variables.b != 0).sum()))
+
+    def multipliers(self) -> np.ndarray:
+        """The newest b, in the middle of a solve."""
+        self.ledger.collect()
+        return self.ops.host(self.variables.b)
 
     def result(self, scan: Scan, outputs: bool) -> Solution:
         v = self.variables
