@@ -9,6 +9,7 @@ from sklearn.utils import _safe_indexing
 
 from gpukernel.gram import Gram
 from gpukernel.ops import Array
+from gpukernel.ops.lazy import LazyRows
 
 PROBES = 128
 SAFETY = 4  # How many times the worst probe's error another row is assumed to have.
@@ -127,7 +128,7 @@ class Model:
         row_bytes = 32 * (self.shape[0] + 1) * self.shape[1] + self.gram.row_bytes
         step = max(1, int(min(self.gram.budget_bytes / 4, self.ops.chunk_bytes) / row_bytes))
         if size <= step:
-            return finish(self.sums(X, level))
+            return finish(self.sums(X[:] if isinstance(X, LazyRows) else X, level))
         step = step // 256 * 256 or step
         out = None
         for first in range(0, size, step):

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import gpukernel
-from gpukernel.cli import config, console
+from gpukernel.cli import config, console, torchrun
 
 COMMANDS = {
     "train": "fit a model to a file, a built-in data set or a config",
@@ -33,7 +33,7 @@ EXAMPLES = """\
   gpukernel train --help
 """
 
-BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+RANK_LOST, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: console.tell(f"warning: {message}")
-            args.run(args)
+            torchrun.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -56,13 +56,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         console.tell("Interrupted.")
         return INTERRUPTED
+    except ConnectionError as error:
+        console.tell(f"error: {error}", any_rank=True)
+        return RANK_LOST
     except OSError as error:
         console.tell(
             f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}"
         )
         return BAD_INPUT
     except MemoryError as error:
-        console.tell(f"error: out of memory. {error}")
+        console.tell(f"error: out of memory. {error}", any_rank=True)
         return BAD_INPUT
     except (ValueError, TypeError) as error:
         console.tell(f"error: {error}")

@@ -7,13 +7,16 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gpukernel.cli import torchrun
+
 Lines = list[tuple[str, str]]  # A report: a short heading and its text, on each line.
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def tell(message: str) -> None:
-    print(_printable(message, sys.stderr.encoding), file=sys.stderr)
+def tell(message: str, *, any_rank: bool = False) -> None:
+    if any_rank or not torchrun.follows():
+        print(_printable(message, sys.stderr.encoding), file=sys.stderr)
 
 
 def notes(messages: Iterable[str]) -> None:
@@ -23,6 +26,8 @@ def notes(messages: Iterable[str]) -> None:
 
 def show(lines: Lines, facts: Mapping[str, Any], *, as_json: bool) -> None:
     """Print a report: `lines` for people, or `facts` as one JSON object."""
+    if torchrun.follows():
+        return
     if as_json:
         # JSON has no NaN or infinity.
         print(json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None)))

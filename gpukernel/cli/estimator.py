@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import gpukernel
+from gpukernel.cli import torchrun
 from gpukernel.cli.options import TASKS, keyword
 
 _NAMES = {name: name for name in ("linear", "poly", "rbf", "sigmoid")}
@@ -29,6 +30,7 @@ def build(args: argparse.Namespace) -> Any:
     estimator = getattr(gpukernel, TASKS[args.task])(kernel=kernel)
     accepted = estimator.get_params(deep=False)
     params = {"verbose": not args.quiet, "random_state": args.seed}
+    params["distributed"] = torchrun.shares(args)
     params = {name: value for name, value in params.items() if name in accepted}
     for option, name in _PARAMETERS.items():
         value = getattr(args, option)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gpukernel.cli import console, describe, outputs
+from gpukernel.cli import console, describe, outputs, torchrun
 from gpukernel.cli import estimator as estimators
-from gpukernel.io import cells, preprocessing, scores, sources
+from gpukernel.io import cells, mapped, preprocessing, scores, sources
 from gpukernel.io.predictor import Predictor, predicts
 from gpukernel.io.preprocessing import Choices, TrainingSet
 
@@ -50,8 +50,15 @@ def prepare(args: argparse.Namespace, more_outputs: Mapping[str, Path | None] = 
 
     `args` holds `options.add_training`'s values, and `more_outputs` a subcommand's own files.
     """
+    return torchrun.together(args, lambda: _prepare(args, more_outputs))
+
+
+def _prepare(args: argparse.Namespace, more_outputs: Mapping[str, Path | None]) -> Job:
     files = {"--model": args.model, "--checkpoint": args.checkpoint, **more_outputs}
-    outputs.check(files, [args.data, args.test, getattr(args, "config", None)])
+    if not torchrun.follows():
+        outputs.check(files, [args.data, args.test, getattr(args, "config", None)])
+    if torchrun.shares(args) and "-" in (args.data, args.test):
+        raise ValueError("Several ranks cannot all read standard input. Name a file.")
     outputs.check_holds_model("--model", args.model)
     if args.data == args.test == "-":
         raise ValueError("DATA and --test cannot both be standard input.")
@@ -84,7 +91,8 @@ def load_training_set(args: argparse.Namespace, kernel: Any, prediction: str) ->
     )
     named = [args.target or "", *choices.drop, *choices.keep, *choices.categorical]
     known = [name for name in named if name and not name.strip().isdecimal()]
-    rows = sources.read(args.data, encoding=args.encoding, known=known or None)
+    large = mapped.open_large(args.data) if args.command == "train" else None
+    rows = large or sources.read(args.data, encoding=args.encoding, known=known or None)
     return preprocessing.learn(rows, choices)
 
 
@@ -108,6 +116,8 @@ def _load_test_set(job: Job) -> TestSet:
 def fit(job: Job) -> Predictor:
     """Fit and save. On Ctrl-C, save the model so far beside any older one, and raise again."""
     model = Predictor(job.estimator, job.train.preprocessing)
+    if outputs.has_content(job.args.checkpoint):
+        console.notes([f"Resuming from {job.args.checkpoint}."])
     try:
         with job.timing("fit"):
             job.estimator.fit(job.train.X, job.train.y)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from gpukernel.cli import console, options
+from gpukernel.cli import console, options, torchrun
 
 EXAMPLES = """\
   gpukernel tune digits
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plot is not None:
         canvas.save(heat_map.heat_map(table, what), args.plot)
         lines.append(("Drawn as", facts.setdefault("plot", str(args.plot))))
-    if not args.json:
+    if not (args.json or torchrun.follows()):
         _print(table, what)
     console.show(lines, facts, as_json=args.json)
 

@@ -2,9 +2,12 @@
 
 import warnings
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral, Real
+from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,11 +21,18 @@ from sklearn.utils import Tags, _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpukernel import ops, storage
-from gpukernel.estimators import inputs
+from gpukernel.estimators import agreement, inputs, signals
+from gpukernel.estimators.checkpoint import Checkpoint
+from gpukernel.estimators.identity import course_of, identity_of
 from gpukernel.gram import Gram, gram_of
+from gpukernel.gram.sharded import ShardedGram
 from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid, items
 from gpukernel.model import Model
+from gpukernel.ops.ranks import join
 from gpukernel.solver import Monitor, Program, Solution, solve
+from gpukernel.solver.monitor import Listener
+from gpukernel.solver.shared import solve_shared
+from gpukernel.solver.team import TeamMonitor
 
 POSITIVE = Interval(Real, 0, None, closed="neither")
 NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
@@ -37,14 +47,31 @@ class Fit:
 
     gram: Gram
     monitor: Monitor
+    checkpoint: Checkpoint | None = None
     gaps: list[float] = field(default_factory=list)
     converged: bool = True
     interrupted: bool = False
 
     def solve(self, program: Program, tol: float, *, outputs: bool = False) -> Solution:
-        solution = solve(self.gram, program, tol=tol, monitor=self.monitor, outputs=outputs)
+        if self.checkpoint is None:
+            solution = self._solve(program, None, tol=tol, outputs=outputs)
+        else:
+            # Where entries are cheap every gradient is known anyway, and a later run can use it.
+            cheap = self.gram.cost < self.gram.ops.dear_cost
+            solver = partial(self._solve, tol=tol, outputs=outputs or cheap)
+            solution = self.checkpoint.solve(solver, program, tol, outputs=outputs)
         self.interrupted |= solution.interrupted
         return solution
+
+    def _solve(self, program: Program, listener: Listener | None, **options: Any) -> Solution:
+        solver: Any = solve_shared if isinstance(self.monitor, TeamMonitor) else solve
+        return solver(self.gram, program, monitor=self.monitor, listener=listener, **options)
+
+    @property
+    def shared_gram(self) -> Gram:
+        """The Gram matrix, with its products divided among the ranks if there are several."""
+        monitor = self.monitor
+        return ShardedGram(self.gram, monitor) if isinstance(monitor, TeamMonitor) else self.gram
 
     def record(self, solution: Solution, tol: float) -> None:
         self.gaps.append(solution.gap.max())
@@ -78,6 +105,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         "device": [str, torch.device, None],
         "n_jobs": [Integral, None],
         "warm_start": ["boolean"],
+        "checkpoint": [str, PathLike, None],
+        "distributed": ["boolean"],
     }
     _balanced: ClassVar[bool] = True  # Whether each problem's multipliers sum to zero.
 
@@ -93,6 +122,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
     device: str | torch.device | None
     n_jobs: int | None
     warm_start: bool
+    checkpoint: str | PathLike[str] | None = None
+    distributed: bool = False
 
     support_: np.ndarray
     dual_coef_: Any
@@ -134,19 +165,26 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         # The work is done on a twin, so that an error leaves nothing half changed.
         twin = object.__new__(type(self))
         twin.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
-        limits = {"max_time": self.max_time, "max_iter": self.max_iter}
-        with Monitor(**limits, verbose=bool(self.verbose)) as monitor:  # type: ignore[arg-type]
+        monitor = self._monitor()
+        with monitor, signals.deferred(monitor, saves=self.checkpoint is not None):
             previous = self if self.warm_start and hasattr(self, "support_") else None
             fit = twin._run(X, y, sample_weight, monitor, previous)
             expired = monitor.expired
-        self.__dict__ = twin.__dict__
+            self.__dict__ = twin.__dict__
         if fit.interrupted:
             raise KeyboardInterrupt
         if not fit.converged:
             warnings.warn(self._why_stopped(expired), ConvergenceWarning, stacklevel=2)
         return self
 
-    def _run(self, X: Any, y: Any, sample_weight: Any, monitor: Monitor, previous: Any) -> Fit:
+    def _monitor(self) -> Monitor:
+        limits: dict[str, Any] = {"max_time": self.max_time, "max_iter": self.max_iter}
+        if self.distributed and (ranks := join()):
+            return TeamMonitor(ranks, verbose=bool(self.verbose), **limits)
+        return Monitor(verbose=bool(self.verbose), **limits)
+
+    def _inputs(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any, ops.Ops]:
+        """The checked rows, targets and weights, and the device for them."""
         data = self._checked(X, reset=True)
         rows = inputs.row_count(data)
         if self._precomputed and data.shape[1] != rows:
@@ -158,18 +196,46 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         self.gamma_ = self._gamma(data, weights)
         self.shape_fit_ = tuple(getattr(data, "shape", (rows,)))
         device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * rows / 4)
+        return data, targets, weights, device
+
+    def _run(self, X: Any, y: Any, sample_weight: Any, monitor: Monitor, previous: Any) -> Fit:
+        team = monitor if isinstance(monitor, TeamMonitor) else None
+        check, cache_size = partial(self._inputs, X, y, sample_weight), self.cache_size
+        data, targets, weights, device = team.ranks.together(check) if team else check()
+        if team:
+            device, cache_size = agreement.common_device(team.ranks, device, cache_size)
         self.device_, self._models = str(device.device), _Cache()
+        weights = np.ones(self.shape_fit_[0]) if weights is None else weights
 
         def attempt(budget_bytes: int) -> Fit:
-            heaviest = 1.0 if weights is None else float(weights.max())
-            fit = Fit(self._gram(data, device, budget_bytes, heaviest), monitor)
-            self._fit(fit, targets, np.ones(rows) if weights is None else weights, previous)
+            build = partial(self._gram, data, device, budget_bytes, float(weights.max()))
+            fit = Fit(team.ranks.together(build) if team else build(), monitor)
+            with self._overseen(fit, data, targets, weights, previous):
+                self._fit(fit, targets, weights, previous)
             return fit
 
-        fit = device.run(attempt, self.cache_size)
+        fit = device.run(attempt, cache_size)
         self.kkt_gap_, self.fit_status_ = float(np.max(fit.gaps)), int(not fit.converged)
         self._keep_support_vectors(data)
         return fit
+
+    @contextmanager
+    def _overseen(
+        self, fit: Fit, X: Any, targets: Any, weights: np.ndarray, previous: Any
+    ) -> Iterator[None]:
+        """Keep a fit's ranks in step and its checkpoint saved, if it has them."""
+        team = fit.monitor if isinstance(fit.monitor, TeamMonitor) else None
+        with ExitStack() as stack:
+            if team or self.checkpoint is not None:
+                identity = identity_of(self, X, targets, weights, fit.gram)
+            if team:
+                agreement.require_same(team.ranks, identity | course_of(self, previous))
+                stack.enter_context(team.in_step(fit.gram.ops))
+            if self.checkpoint is not None:
+                ranks = team.ranks if team else None
+                fit.checkpoint = Checkpoint(Path(self.checkpoint), identity, ranks)
+                stack.callback(fit.checkpoint.save)
+            yield
 
     def _why_stopped(self, expired: bool) -> str:
         if expired:
@@ -205,7 +271,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
                 takes = takes if listed else ("vectors",)
             if (listing := items.items_of(X, takes)) is not None:
                 return inputs.checked_items(self, listing, reset=reset)
-        X = inputs.checked_matrix(self, X, reset=reset)
+        budget_bytes = 2**20 * (self.cache_size or 1024)
+        X = inputs.checked_matrix(self, X, reset=reset, budget_bytes=budget_bytes)
         if self._precomputed and sp.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported. Pass a dense matrix.")
         if not reset and sp.issparse(X) and not sp.issparse(self.support_vectors_):
@@ -220,7 +287,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             return float(self.gamma)
         if not isinstance(self.kernel, str) or self.kernel in ("linear", "precomputed"):
             return 0.0
-        spread = inputs.variance(X, weights) if self.gamma == "scale" else 1.0
+        with np.errstate(over="ignore", invalid="ignore"):
+            spread = inputs.variance(X, weights) if self.gamma == "scale" else 1.0
         if not np.isfinite(spread):
             raise ValueError("The variance of X overflows float64. Scale the features.")
         return 1 / (X.shape[1] * spread) if spread > 1e-300 else 1.0

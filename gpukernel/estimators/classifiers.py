@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
+from os import PathLike
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,6 +61,11 @@ class SVC(VotingMachine):
         CPU threads. The default is `torch.get_num_threads()`.
     warm_start : bool, default=False
         Start from the last solution, after a change of parameters or rows added at the end.
+    checkpoint : str or Path, optional
+        A file that the fit saves to as it goes and when it is stopped, and that it resumes from.
+    distributed : bool, default=False
+        Under torchrun, share the work among the ranks. Each calls `fit` with all of the same
+        data, and ends with the same model.
 
     Attributes
     ----------
@@ -105,6 +111,8 @@ class SVC(VotingMachine):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 
@@ -154,6 +162,8 @@ class NuSVC(VotingMachine):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 

@@ -1,6 +1,7 @@
 """Checks what users pass, and brings it to the few forms that the lower layers take."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from gpukernel.kernels import matrices
 from gpukernel.ops import Matrix
+from gpukernel.ops.lazy import LazyRows, pieces, row_slices, take_rows
 
 NARROW = 512  # Sparse rows up to this wide are summed as dense ones, to give the same bits.
 CHUNK_VALUES = 2**17
@@ -42,18 +44,26 @@ def like_input(values: np.ndarray, X: Any) -> Any:
 row_count = matrices.count
 
 
-def checked_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
-    """Finite float32 or float64 rows. Data that is already so is not copied, and never changed."""
-    if isinstance(X, torch.Tensor) and X.device.type != "cpu" and X.layout == torch.strided:
+def checked_matrix(
+    estimator: Any, X: Any, *, reset: bool, budget_bytes: float = math.inf
+) -> Matrix:
+    """Finite float32 or float64 rows. Data that is already so is not copied, and never changed.
+
+    Dense data of another type or order is converted at once if that takes a small part of the
+    budget, and otherwise as it is read.
+    """
+    strided = isinstance(X, torch.Tensor) and X.layout == torch.strided
+    if strided and X.device.type != "cpu":
         return _checked_tensor(estimator, X.detach(), reset)
-    X = on_host(X)
-    if isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+    X = _host_rows(X.detach()) if strided else on_host(X)
+    if isinstance(X, np.ndarray | LazyRows) and _is_numeric_matrix(X):
         if isinstance(X, np.matrix | np.ma.MaskedArray):
             X = check_array(np.ma.filled(X.astype(float), np.nan), estimator=estimator)
-        matrix = np.ascontiguousarray(X, np.float32 if np.can_cast(X.dtype, "f4") else np.float64)
+        matrix = _floats(X, budget_bytes)
         with np.errstate(over="ignore", invalid="ignore"):
-            if not math.isfinite(matrix.sum()):
-                assert_all_finite(matrix, input_name="X")
+            if not all(math.isfinite(piece.sum()) for piece in pieces(matrix)):
+                for part in row_slices(matrix):
+                    assert_all_finite(matrix[part], input_name="X")
     else:
         floats = [np.float64, np.float32]
         options = {"accept_sparse": "csr", "order": "C", "input_name": "X"}
@@ -64,6 +74,27 @@ def checked_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
         estimator, X if hasattr(X, "columns") else matrix, reset=reset, skip_check_array=True
     )
     return matrix
+
+
+def _is_numeric_matrix(X: Matrix) -> bool:
+    return X.ndim == 2 and 0 not in X.shape and X.dtype.kind in "biuf"
+
+
+def _host_rows(X: torch.Tensor) -> Any:
+    """A tensor's values in place, also those of a type that NumPy lacks."""
+    if X.ndim != 2 or not X.numel() or not X.is_floating_point() or X.element_size() >= 4:
+        return on_host(X)
+    return LazyRows(lambda rows: on_host(X[rows]), (X.shape[0], X.shape[1]), np.float32)
+
+
+def _floats(X: Matrix, budget_bytes: float) -> Matrix:
+    """A memory map is taken to mean that memory is short, so less of one is converted at once."""
+    dtype = np.dtype(np.float32 if np.can_cast(X.dtype, "f4") else np.float64)
+    in_memory = type(X) is np.ndarray and not isinstance(X.base, np.memmap)
+    ready = isinstance(X, np.ndarray) and X.dtype == dtype and X.flags.c_contiguous
+    if ready or math.prod(X.shape) * dtype.itemsize <= budget_bytes / (4 if in_memory else 16):
+        return np.ascontiguousarray(X, dtype)
+    return X if isinstance(X, LazyRows) else LazyRows(partial(take_rows, X), X.shape, dtype)
 
 
 def canonical(X: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from os import PathLike
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +25,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelMachine):
     """Kernel ridge regression, a drop-in for `sklearn.kernel_ridge.KernelRidge`.
 
     It minimises the sum of weight (y - f(x))^2, plus alpha |f|^2, without storing the Gram matrix.
-    See `SVC` for `cache_size`, `max_time`, `device`, `n_jobs`, `verbose` and `warm_start`.
+    See `SVC` for `cache_size`, `max_time`, `device`, `n_jobs`, `verbose`, `warm_start`,
+    `checkpoint` and `distributed`.
 
     Parameters
     ----------
@@ -86,6 +88,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelMachine):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 
@@ -159,15 +163,21 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelMachine):
             guess = np.pad(guess, [(0, 0), (0, len(targets) - guess.shape[1])])
         else:
             guess = None
+        listener = None
+        if fit.checkpoint:
+            guess, listener = fit.checkpoint.track(Y.shape, guess)
         solution = solve_ridge(
-            fit.gram,
+            fit.shared_gram,
             Y - self.intercept_[:, None],
             weights,
             alphas=self._alphas(len(Y)),
             goals=0.9 * self.tol * np.minimum(spreads, 1),  # Prediction may take the other tenth.
             monitor=fit.monitor,
             guess=guess,
+            listener=listener,
         )
+        if fit.checkpoint:
+            fit.checkpoint.keep_tracked(solution.coefficients)
         fit.gaps.append(solution.gaps.max())
         # A large target can have more digits above `tol` than float64 resolves.
         limited = fit.monitor.expired or 0 <= self.max_iter <= solution.steps

@@ -1,6 +1,7 @@
 """The estimators that solve one problem and have one output: regression and one-class."""
 
 from abc import abstractmethod
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -110,6 +111,8 @@ class SVR(Regressor):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 
@@ -149,6 +152,8 @@ class NuSVR(Regressor):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 
@@ -192,6 +197,8 @@ class OneClassSVM(OutlierMixin, SingleMachine):
         device: str | torch.device | None = None,
         n_jobs: int | None = None,
         warm_start: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self._keep(locals())
 

@@ -8,6 +8,7 @@ from gpukernel.gram.base import EPSILON, Gram
 from gpukernel.gram.composed import ComposedGram, Term
 from gpukernel.gram.fused import FusedGram
 from gpukernel.gram.linear import LinearGram
+from gpukernel.gram.streamed import table_of
 from gpukernel.gram.tiled import CallableGram, FormulaGram, PrecomputedGram
 from gpukernel.kernels import Kernel, algebra
 from gpukernel.kernels.formulas import Added, Flat, Formula, Linked
@@ -68,7 +69,7 @@ def _fused(
     kernel: Kernel, link: Link, X: Matrix, ops: Ops, budget_bytes: int, balanced: bool
 ) -> FusedGram:
     centred = link.stationary or (link.linear and balanced)
-    table = ops.table(X, centred=centred, budget_bytes=budget_bytes)
+    table = table_of(ops, X, centred=centred, budget_bytes=budget_bytes)
     kind = LinearGram if link.linear else FusedGram
     gram = kind(ops, table, link, positive=kernel.positive, budget_bytes=budget_bytes)
     if not link.stationary:

@@ -33,10 +33,14 @@ def read_parquet(source: str) -> Iterator[Rows]:
             start += len(batch)
 
 
+def open_npy(source: str) -> np.ndarray:
+    with _reading(source, ".npy", ValueError):
+        return np.lib.format.open_memmap(source, mode="r")
+
+
 def read_npy(source: str) -> Iterator[Rows]:
     """Yield batches from a memory map of a matrix, or of an array with named fields."""
-    with _reading(source, ".npy", ValueError):
-        X = np.lib.format.open_memmap(source, mode="r")
+    X = open_npy(source)
     names = X.dtype.names
     _check_shape(source, X, 1 if names else 2)
     step = max(1, BATCH_CELLS // max(1, len(names) if names else X.shape[1]))

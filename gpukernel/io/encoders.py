@@ -36,6 +36,10 @@ class TableEncoder:
     def width(self) -> int:
         return len(self.numeric) + sum(len(plan.categories) for plan in self.categorical)
 
+    @property
+    def sparse(self) -> bool:
+        return self.width - len(self.numeric) > MAX_DENSE_INDICATORS
+
     def encode(self, rows: Rows, tally: Counter[str]) -> Encoded:
         used, target = self.layout.match(rows)
         if self.layout.named != rows.named:
@@ -64,7 +68,7 @@ class TableEncoder:
         if self.scaling:
             X = self.scaling.apply(X)
         blocks = [_indicators(plan, columns[plan.name], tally) for plan in self.categorical]
-        if self.width - len(self.numeric) > MAX_DENSE_INDICATORS:
+        if self.sparse:
             return sparse.hstack([sparse.csr_matrix(X), *blocks], format="csr")
         return np.hstack([X, *(block.toarray() for block in blocks)]) if blocks else X
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpukernel.io import cells, columns, layout, scaling, targets
 from gpukernel.io.encoders import Encoder, IndexEncoder, ItemEncoder, TableEncoder, kind_of
 from gpukernel.io.layout import Layout
+from gpukernel.io.mapped import MappedRows
 from gpukernel.io.rows import Column, Rows
 from gpukernel.io.targets import Classes
 
@@ -204,6 +205,7 @@ def _learn_table(
                     f"{cells.quote(name)} has another whole number in every row. "
                     "If it identifies rows, leave it out with --drop."
                 )
+        column.release()
     if not used:
         reasons = "; ".join(f"{cells.quote(n)}: {why}" for n, why in list(left_out.items())[:12])
         raise ValueError(
@@ -211,6 +213,10 @@ def _learn_table(
             'column anyway, and a text column needs a kernel such as --kernel "BagOfWords()".'
         )
     encoder = TableEncoder(Layout(list(by_name), rows.named, used, target), numeric, categorical)
+    if isinstance(rows, MappedRows) and not encoder.sparse:
+        X: Any = rows.features(encoder, complete=False)
+        encoder.scaling = scaling.learn(X, choices.scale, non_negative=choices.non_negative)
+        return encoder, rows.features(encoder, complete=True)
     X = encoder.numbers(by_name, len(rows), Counter())  # The plans record what was missing.
     encoder.scaling = scaling.learn(X, choices.scale, non_negative=choices.non_negative)
     return encoder, encoder.complete(X, by_name, tally)

@@ -119,6 +119,9 @@ class Column:
         units = Counter(unit for unit in map(cells.unit, written) if unit is not None)
         return max(units.values(), default=0) > max(2, len(written) / 2)
 
+    def release(self) -> None:
+        """Let go of the cells, if they can be read again."""
+
     def refuse(self, row: int, why: str) -> NoReturn:
         cell = cells.quote(self.values[row])
         raise ValueError(f"{self.origin.at(row)}, column {cells.quote(self.name)}: {cell} {why}.")

@@ -1,10 +1,14 @@
 """Scale columns as x' = (x - shift) * factor."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+
+from gpukernel.ops.lazy import pieces
 
 
 @dataclass
@@ -27,29 +31,31 @@ class Scaling:
 
 
 def mostly_zeros(X: Any) -> bool:
-    filled = np.count_nonzero(X.data if sparse.issparse(X) else X)
+    filled = sum(map(np.count_nonzero, _values(X)))
     return bool(2 * filled < X.shape[0] * X.shape[1])
 
 
 def learn(X: Any, method: str, *, non_negative: bool) -> Scaling | None:
-    """Learn `auto`, `standard`, `minmax` or `none` from training rows, dense or CSR.
+    """Learn `auto`, `standard`, `minmax` or `none` from training rows: dense, lazy or CSR.
 
     Data that is mostly zeros, or meant for a kernel on non-negative values, is never shifted.
     """
-    values = X.data if sparse.issparse(X) else X
-    largest = max(values.max(initial=0), -values.min(initial=0))
-    if method == "none" or largest == 0 or (method == "auto" and largest <= 1):
+    if method == "none":
+        return None
+    largest = max(max(values.max(initial=0), -values.min(initial=0)) for values in _values(X))
+    if largest == 0 or (method == "auto" and largest <= 1):
         return None
     shifted = not (non_negative or mostly_zeros(X))
     if shifted and sparse.issparse(X):
         X = X.toarray()
-    low, high = (_flat(extreme) for extreme in (X.min(axis=0), X.max(axis=0)))
+    low = reduce(np.minimum, (_flat(piece.min(axis=0)) for piece in pieces(X)))
+    high = reduce(np.maximum, (_flat(piece.max(axis=0)) for piece in pieces(X)))
     magnitude = np.maximum(high, -low)
     shift = np.zeros_like(low)
 
     if method == "standard" or (method == "auto" and shifted):
         # Moments of columns brought into [-1, 1] cannot overflow.
-        mean, deviation = _moments(Scaling("", shift, _inverse(magnitude)).apply(X))
+        mean, deviation = _moments(X, Scaling("", shift, _inverse(magnitude)))
         name, spread = "divided by the standard deviation", deviation * magnitude * (high > low)
         if shifted:
             name, shift = "standardised", mean * magnitude
@@ -60,12 +66,19 @@ def learn(X: Any, method: str, *, non_negative: bool) -> Scaling | None:
     return Scaling(name, shift, _inverse(spread))
 
 
-def _moments(X: Any) -> tuple[np.ndarray, np.ndarray]:
+def _values(X: Any) -> Iterator[np.ndarray]:
+    return pieces(X.data if sparse.issparse(X) else X)
+
+
+def _moments(X: Any, first: Scaling) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of each column, after a scaling."""
     if not sparse.issparse(X):
-        return X.mean(axis=0), X.std(axis=0)
+        mean = sum(first.apply(piece).sum(axis=0) for piece in pieces(X)) / len(X)
+        squares = sum(np.square(first.apply(piece) - mean).sum(axis=0) for piece in pieces(X))
+        return np.asarray(mean), np.sqrt(squares / len(X))
     from sklearn.utils.sparsefuncs import mean_variance_axis
 
-    mean, variance = mean_variance_axis(X, axis=0)
+    mean, variance = mean_variance_axis(first.apply(X), axis=0)
     return mean, np.sqrt(variance)
 
 

@@ -1,6 +1,7 @@
 """A small, fixed sample of rows, and the centre that it suggests."""
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 
 from gpukernel.ops.base import Matrix
@@ -12,7 +13,7 @@ SAMPLE_VALUES = 2**20
 def sample_rows(X: Matrix) -> Matrix:
     """Evenly spaced rows, on the host."""
     rows, columns = X.shape
-    dense = isinstance(X, np.ndarray | torch.Tensor)
+    dense = not sp.issparse(X)
     count = min(SAMPLE_ROWS, SAMPLE_VALUES // columns + 3) if dense else SAMPLE_ROWS
     # An odd stride does not fall in step with data that alternates between two kinds of row.
     sample = X[:: rows // count | 1][: 2 * count]

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import product
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -25,6 +26,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import _check_method_params
 
 from gpukernel.estimators import inputs
+from gpukernel.search import dealing
 from gpukernel.search.folds import Data
 from gpukernel.search.plan import families
 from gpukernel.search.progress import Progress
@@ -130,11 +132,18 @@ class GridSearchCV(model_selection.GridSearchCV):
         yield ParameterGrid(self.param_grid)
 
     def _search(self, scoring: Scoring) -> None:
-        progress = Progress(self.n_splits_, self.refit, verbose=bool(self.verbose))
+        ranks = dealing.ranks_for(self.estimator, scoring.data)
+        verbose = bool(self.verbose) and not (ranks and ranks.rank)
+        progress = Progress(self.n_splits_, self.refit, verbose=verbose)
         with Monitor(max_time=self.max_time) as monitor, closing(progress):
+
+            def work(cells: dealing.Cells, into: Progress) -> bool:
+                self._evaluate(cells, scoring, monitor, into)
+                return monitor.expired
+
+            evaluate = partial(dealing.evaluate, ranks, work=work) if ranks else work
             for candidates in self._rounds(progress):
-                self._evaluate(list(candidates), scoring, monitor, progress)
-                if monitor.expired:
+                if evaluate(list(candidates), progress):
                     break
         outcomes = self._completed(progress)
         first = outcomes[0]["test_scores"]
@@ -149,10 +158,10 @@ class GridSearchCV(model_selection.GridSearchCV):
     def _evaluate(
         self, candidates: list[Any], scoring: Scoring, monitor: Monitor, progress: Progress
     ) -> None:
-        before = len(progress.candidates)
+        before, estimator = len(progress.candidates), dealing.for_cells(self.estimator)
         progress.expect(candidates)
         sharing = Sharing(scoring, monitor, lambda cell, *rest: progress.add(before + cell, *rest))
-        for family in families(self.estimator, candidates, scoring.data.fit_params):
+        for family in families(estimator, candidates, scoring.data.fit_params):
             sharing.run(family)
         every = product(range(before, len(progress.candidates)), range(self.n_splits_))
         missing = [(cell, fold) for cell, fold in every if fold not in progress.outcomes[cell]]
@@ -160,7 +169,7 @@ class GridSearchCV(model_selection.GridSearchCV):
             return
         calls = (
             delayed(fit_apart)(
-                self.estimator, progress.candidates[cell], scoring, fold, monitor.deadline
+                estimator, progress.candidates[cell], scoring, fold, monitor.deadline
             )
             for cell, fold in missing
             if not monitor.expired

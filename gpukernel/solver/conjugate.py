@@ -9,6 +9,7 @@ is judged by, a residual r in float64. The search ends when both of these are wi
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,7 @@ class System:
     z: Array
     steps: int = 0
     objective: float = 0.0  # As of the last call of `residuals`.
+    on_step: Callable[[], None] | None = None
 
     def times(self, gram: Gram, vectors: Array, alphas: np.ndarray) -> Array:
         product = gram.product(self.rows, self.rows, vectors * self.scales)
@@ -55,6 +57,8 @@ class System:
         return ops.host(ops.xp.amax(abs(residuals / self.scales), 1))
 
     def may_step(self, monitor: Monitor) -> bool:
+        if self.on_step:
+            self.on_step()
         return self.steps < monitor.max_steps and not monitor.expired
 
 

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import LinearOperator, minres
 
 from gpukernel.gram import Gram
 from gpukernel.solver.conjugate import Indefinite, Search, System
-from gpukernel.solver.monitor import Monitor
+from gpukernel.solver.monitor import Listener, Monitor
 from gpukernel.solver.preconditioner import entries
 
 DIRECT_COPIES = 4  # Of the matrix: itself, its factor or eigenvectors, and LAPACK's workspace.
@@ -31,6 +31,7 @@ def solve_ridge(
     goals: np.ndarray,
     monitor: Monitor,
     guess: np.ndarray | None = None,
+    listener: Listener | None = None,
 ) -> RidgeSolution:
     """Solve for `targets` of shape (targets, rows), each with its own alpha and goal.
 
@@ -43,13 +44,19 @@ def solve_ridge(
     system = System(
         gram, ops.array(used), ops.array(scales), sides, alphas, goals, ops.array(start)
     )
+    z = system.z
+
+    def coefficients() -> np.ndarray:
+        out = np.zeros(targets.shape)
+        out[:, used] = ops.host(z) * scales
+        return out
+
+    system.on_step = listener and (lambda: listener(coefficients))
     try:
         gaps, interrupted = _solve(system, monitor), False
     except KeyboardInterrupt:
         gaps, interrupted = np.full(len(targets), np.inf), True
-    coefficients = np.zeros(targets.shape)
-    coefficients[:, used] = ops.host(system.z) * scales
-    return RidgeSolution(coefficients, gaps, system.objective, system.steps, interrupted)
+    return RidgeSolution(coefficients(), gaps, system.objective, system.steps, interrupted)
 
 
 def _solve(system: System, monitor: Monitor) -> np.ndarray:

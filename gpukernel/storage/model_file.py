@@ -51,6 +51,8 @@ def save(estimator: Any, path: str | Path, *, preprocessing: Any = None) -> None
     check_is_fitted(estimator)
     packer = Packer()
     params = estimator.get_params(deep=False) | {"device": None}
+    for name in ("checkpoint", "distributed"):  # They belong to one run, on its own machines.
+        params.pop(name, None)
     if not isinstance(params.get("random_state", 0), int | np.integer):
         params["random_state"] = None  # A generator's state has no bearing on predictions.
     kernel = params.pop("kernel")
@@ -67,7 +69,7 @@ def save(estimator: Any, path: str | Path, *, preprocessing: Any = None) -> None
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "written_by": gpukernel.__version__,
-        "checksum": _checksum(text, packer.arrays),
+        "checksum": checksum(text, packer.arrays),
         "model": text,
     }
     content = safetensors.numpy.save(packer.arrays, metadata)
@@ -92,7 +94,7 @@ def read(path: str | Path, records: Iterable[type] = (), *, kernel: Any = None) 
             f"{path} is not a gpukernel model." + hint * start.startswith(b"svm_type")
         ) from None
     text = metadata.get("model", "")
-    if metadata.get("checksum") != _checksum(text, arrays):
+    if metadata.get("checksum") != checksum(text, arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match its content.")
 
     unpack = Unpacker(arrays, records).unpack
@@ -145,12 +147,12 @@ def _check_version(path: str | Path, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
-    checksum = zlib.crc32(text.encode())
+def checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    total = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
-        checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
-    return f"{checksum:08x}"
+        total = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
 
 
 def _pack_kernel(kernel: Any, packer: Packer) -> dict[str, Any]:

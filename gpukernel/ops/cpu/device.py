@@ -104,9 +104,8 @@ class CpuOps(Ops):
     def sweeps(
         self, table: Table, scale: float, variables: Variables, diagonal: np.ndarray, goal: float
     ) -> Iterator[int]:
-        own = cast(CpuTable, table)
-        if own.data.sparse:
-            yield from coordinates.sweeps(own, scale, variables, diagonal, goal)
+        if isinstance(table, CpuTable) and table.data.sparse:
+            yield from coordinates.sweeps(table, scale, variables, diagonal, goal)
 
     def share(self, work: Callable[[Ops, int], T], count: int, workers: int) -> list[T]:
         if workers == 1:

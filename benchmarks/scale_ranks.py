@@ -1,0 +1,99 @@
+"""Time one fit on several ranks of one thread each, and count its work and traffic.
+
+    torchrun --standalone --nproc-per-node 2 benchmarks/scale_ranks.py --data FOLDER
+
+With `--data` the problem is covtype, and otherwise `--rows` of scale.py's. The first rank also
+fits alone, while the others sleep. The times are the best of `--repeats`. The counts give a
+projection for GPUs, from rates that are assumed and not measured.
+"""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+
+import data
+import scale
+from runner import machine, markdown_table, timed
+
+from gpukernel import SVC
+from gpukernel.gram.sharded import ShardedGram
+from gpukernel.ops import sizes_of
+from gpukernel.ops.ranks import Ranks, join
+
+# Assumed of a GPU, and of NCCL within one machine of 8 and between 8 such machines.
+ENTRIES_PER_SECOND = 5e11
+ROUND_SECONDS, STEP_SECONDS = 5e-4, 1e-6
+LINKS = {1: (0.0, float("inf")), 8: (3e-5, 1e11), 64: (2e-4, 2e10)}  # Latency, and bytes a second.
+
+
+def count_work(counts: Counter) -> None:
+    """Wrap the three calls that make up a round."""
+    matmul, ascend, gather = ShardedGram.matmul, ShardedGram.ascend, Ranks.gather
+
+    def counted_matmul(self, view, rows, starts, weights, out):
+        sent, start = counts["messages"], time.perf_counter()
+        matmul(self, view, rows, starts, weights, out)
+        kind = "shared" if counts["messages"] > sent else "repeated"
+        counts[kind] += int(sizes_of(view.starts) @ sizes_of(starts))
+        counts[f"{kind} seconds"] += time.perf_counter() - start
+
+    def counted_ascend(self, *arguments):
+        steps = ascend(self, *arguments)
+        counts.update(rounds=1, steps=int(steps.sum()))
+        return steps
+
+    def counted_gather(self, values):
+        start = time.perf_counter()
+        out = gather(self, values)
+        counts.update(messages=1, bytes=out.nbytes, waited=time.perf_counter() - start)
+        return out
+
+    ShardedGram.matmul, ShardedGram.ascend = counted_matmul, counted_ascend
+    Ranks.gather = counted_gather
+
+
+def projection(counts: Counter) -> str:
+    serial = counts["rounds"] * ROUND_SECONDS + counts["steps"] * STEP_SECONDS
+    serial += counts["repeated"] / ENTRIES_PER_SECOND
+    rows = []
+    for gpus, (latency, rate) in LINKS.items():
+        products = counts["shared"] / ENTRIES_PER_SECOND / gpus
+        traffic = counts["messages"] * latency + counts["bytes"] / rate
+        rows.append([gpus, products, serial, traffic, products + serial + traffic])
+    return markdown_table(["GPUs (projected)", "Products", "Serial", "Traffic", "Seconds"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--counts-only", action="store_true", help="do not fit alone")
+    args = parser.parse_args()
+    if (ranks := join()) is None:
+        parser.error("start two or more ranks, with torchrun")
+    X, y = data.covtype(args.data / "covtype_93k.npz") if args.data else scale.generate(args.rows)
+    params = {"C": 1.0, "gamma": 1.0} if args.data else scale.PARAMS
+    alone, shared = (SVC(n_jobs=1, distributed=on, **params) for on in (False, True))
+    shared.fit(X[:8000], y[:8000])
+    count_work(counts := Counter())
+    one, several = [], []
+    for _ in range(args.repeats):
+        if ranks.rank == 0 and not args.counts_only:
+            one.append(timed(lambda: alone.fit(X, y)))
+        ranks.raise_any(None)
+        counts.clear()
+        several.append(timed(lambda: shared.fit(X, y)))
+    if ranks.rank:
+        return
+    print(f"{ranks.size} ranks: {min(several):.2f} s, objective {shared.dual_objective_:.4f}")
+    if one:
+        gain = f"{min(one) / min(several):.2f} times as long"
+        print(f"1 rank: {min(one):.2f} s ({gain}), objective {alone.dual_objective_:.4f}")
+    print(markdown_table(list(counts), [counts.values()]), projection(counts), sep="\n\n")
+    print(f"\n{machine(1)}")
+
+
+if __name__ == "__main__":
+    main()

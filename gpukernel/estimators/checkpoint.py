@@ -1,0 +1,197 @@
+"""Saves the multipliers of a fit as it goes, and starts a later run of that fit from them.
+
+Each problem is kept under a digest of its own, so it is found again however the next run batches
+its problems or deals them among ranks.
+"""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukernel.estimators.identity import difference
+from gpukernel.ops import starts_of
+from gpukernel.ops.ranks import Ranks
+from gpukernel.solver import Program, Solution, feasible
+from gpukernel.solver.monitor import Listener
+from gpukernel.solver.parts import Part, joined
+from gpukernel.storage import checkpoint_file
+
+# The seconds between saves are a share of the time so far, within limits, and writing never takes
+# more than a small share of them.
+SHORTEST, LONGEST, AT_RISK, WRITING = 1.0, 60.0, 0.05, 0.02
+KEY_BYTES = 16
+ONLY = bytes(KEY_BYTES)  # The key of a fit that is no quadratic program.
+NOTHING = np.empty(0)
+
+
+class Entry(NamedTuple):
+    """One problem's state. The last two are empty unless its solve has returned."""
+
+    places: np.ndarray  # Of the multipliers that are not zero.
+    values: np.ndarray
+    summary: np.ndarray = NOTHING  # The gap, the objective, each group's bias, then its top rise.
+    outputs: np.ndarray = NOTHING  # Kb of an unfinished problem, which spares a pass over the data.
+
+    @classmethod
+    def of(cls, b: np.ndarray) -> "Entry":
+        places = b.nonzero()[0]
+        return cls(places, b[places])
+
+    def dense(self, size: int) -> np.ndarray:
+        b = np.zeros(size)
+        b[self.places] = self.values
+        return b
+
+
+class Checkpoint:
+    """Of several ranks, each holds the same entries, and only the first touches the file."""
+
+    def __init__(self, path: Path, identity: dict[str, str], ranks: Ranks | None) -> None:
+        self.path, self.identity, self.writes = path, identity, ranks is None or ranks.rank == 0
+        self.entries: dict[bytes, Entry] = {}
+        self.began, self.lock = time.monotonic(), Lock()
+        if ranks is None:
+            self._open()
+        else:
+            ranks.together(self._open)
+            self.entries = ranks.exchange(self.entries)[0]
+
+    def _open(self) -> None:
+        if self.writes and (stored := checkpoint_file.read(self.path)):
+            identity, arrays = stored
+            if other := difference(self.identity, identity):
+                raise ValueError(
+                    f"The checkpoint {self.path} belongs to a fit with {other}. Remove it to start "
+                    "afresh, or name another file."
+                )
+            fields = (np.split(arrays[name], arrays[f"{name}_ends"]) for name in Entry._fields)
+            rows = zip(arrays["keys"], *fields, strict=False)
+            self.entries = {key.tobytes(): Entry(*entry) for key, *entry in rows}
+        if self.writes:
+            checkpoint_file.remove_drafts(self.path)
+        self.save()  # A file that cannot be written is found before any work is done.
+
+    def save(self) -> None:
+        if not self.writes:
+            return
+        start, entries = time.monotonic(), dict(self.entries)
+        arrays = {"keys": np.frombuffer(b"".join(entries), np.uint8).reshape(-1, KEY_BYTES)}
+        for name in Entry._fields:
+            parts = [getattr(entry, name) for entry in entries.values()]
+            arrays[name] = np.concatenate(parts or [NOTHING])
+            arrays[f"{name}_ends"] = starts_of([len(part) for part in parts])[1:]
+        checkpoint_file.write(self.path, self.identity, arrays)
+        now = time.monotonic()
+        wait = min(max(AT_RISK * (now - self.began), SHORTEST), LONGEST)
+        self.due = now + max(wait, (now - start) / WRITING)
+
+    def listener(self, keys: list[bytes], starts: np.ndarray) -> Listener:
+        """Saves, when that is due, the multipliers of problems that lie between `starts`."""
+
+        def listen(newest: Callable[[], np.ndarray]) -> None:
+            if self.writes and time.monotonic() > self.due and self.lock.acquire(blocking=False):
+                try:
+                    b = newest().ravel()
+                    for key, (first, last) in zip(keys, pairwise(starts), strict=True):
+                        self.entries[key] = Entry.of(b[first:last])
+                    self.save()
+                finally:
+                    self.lock.release()
+
+        return listen
+
+    def track(
+        self, shape: tuple[int, ...], guess: np.ndarray | None
+    ) -> tuple[np.ndarray | None, Listener]:
+        """For a fit whose state is one array: the saved one or else `guess`, and a listener."""
+        size = math.prod(shape)
+        if ONLY in self.entries:
+            guess = self.entries[ONLY].dense(size).reshape(shape)
+        return guess, self.listener([ONLY], np.array([0, size]))
+
+    def keep_tracked(self, state: np.ndarray) -> None:
+        self.entries[ONLY] = Entry.of(state.ravel())
+
+    def solve(
+        self,
+        solver: Callable[[Program, Listener], Solution],
+        program: Program,
+        tol: float,
+        *,
+        outputs: bool,
+    ) -> Solution:
+        """Take the finished problems as they are, resume the begun ones, and start the rest."""
+        keys, solved = _keys(program), []
+        found = [self.entries.get(key, Entry(NOTHING, NOTHING)) for key in keys]
+        finished = np.array([not outputs and bool((e.summary[:1] <= tol).any()) for e in found])
+        begun = np.array([len(entry.places) > 0 for entry in found]) & ~finished
+        for mask in (finished, begun, ~(finished | begun)):
+            if not mask.any():
+                continue
+            part = Part(program, mask.nonzero()[0])
+            own, entries = part.program(), [found[p] for p in part.problems]
+            if mask is finished:
+                solution = _recalled(own, entries)
+            else:
+                own_keys, starts = [keys[p] for p in part.problems], own.starts[:: own.groups]
+                own = _resumed(own, entries) if mask is begun else own
+                solution = solver(own, self.listener(own_keys, starts))
+                self._keep(own_keys, starts, solution, tol)
+            solved.append((part, solution))
+        return joined(program, solved)
+
+    def _keep(self, keys: list[bytes], starts: np.ndarray, solution: Solution, tol: float) -> None:
+        by_group = (values.reshape(len(keys), -1) for values in (solution.bias, solution.top_rise))
+        summaries = np.column_stack([solution.gap, solution.objective, *by_group])
+        with self.lock:
+            for key, summary, (first, last) in zip(keys, summaries, pairwise(starts), strict=True):
+                entry = Entry.of(solution.b[first:last])._replace(summary=summary)
+                if solution.outputs is not None and len(entry.places) and not summary[0] <= tol:
+                    entry = entry._replace(outputs=solution.outputs[first:last].copy())
+                self.entries[key] = entry
+            if self.writes and (solution.interrupted or time.monotonic() > self.due):
+                self.save()
+
+
+def _keys(program: Program) -> list[bytes]:
+    arrays = program.rows, program.target, program.low, program.high
+    keys = []
+    for first, last in pairwise(program.starts[:: program.groups]):
+        total = hashlib.sha256()
+        for array in arrays:
+            total.update(array[first:last].astype(np.float64).data)
+        keys.append(total.digest()[:KEY_BYTES])
+    return keys
+
+
+def _multipliers(program: Program, entries: list[Entry]) -> list[np.ndarray]:
+    sizes = np.diff(program.starts[:: program.groups])
+    return [entry.dense(size) for entry, size in zip(entries, sizes, strict=True)]
+
+
+def _recalled(program: Program, entries: list[Entry]) -> Solution:
+    summaries = np.stack([entry.summary for entry in entries])
+    bias, top_rise = (half.ravel() for half in np.hsplit(summaries[:, 2:], 2))
+    b, steps = np.concatenate(_multipliers(program, entries)), np.zeros(len(entries), np.int64)
+    return Solution(b, bias, top_rise, summaries[:, 0], summaries[:, 1], steps)
+
+
+def _resumed(program: Program, entries: list[Entry]) -> Program:
+    """A save may fall between the two halves of a step, so the sums are put right."""
+    parts, totals = _multipliers(program, entries), np.zeros(len(program.starts) - 1)
+    if program.start is not None:
+        totals = np.array([program.start[a:z].sum() for a, z in pairwise(program.starts)])
+    known = None
+    if any(len(entry.outputs) for entry in entries):
+        pairs = zip(parts, entries, strict=True)
+        both = [(b, e.outputs) if len(e.outputs) else (0 * b, 0 * b) for b, e in pairs]
+        known = np.concatenate([b for b, _ in both]), np.concatenate([Kb for _, Kb in both])
+    return replace(program, start=feasible(program, totals, np.concatenate(parts)), known=known)

@@ -1,0 +1,77 @@
+"""A large .npy matrix as a table that stays on disk. It is read by the column or by the piece."""
+
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpukernel.io.arrays import open_npy
+from gpukernel.io.encoders import TableEncoder
+from gpukernel.io.rows import Column, Origin, Rows, placeholder
+from gpukernel.ops.lazy import LazyRows, take_rows
+
+SMALL_CELLS = 2**20
+
+
+class MappedColumn(Column):
+    """Its cells are read on first use, and held until `release`."""
+
+    matrix: np.ndarray
+    place: int
+
+    def __init__(self, matrix: np.ndarray, place: int, origin: Origin) -> None:
+        vars(self).update(name=placeholder(place), origin=origin, matrix=matrix, place=place)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self.matrix[self.origin.positions - 1, self.place]
+
+    def release(self) -> None:
+        for name in ("values", "distinct", "parsed", "categories"):
+            vars(self).pop(name, None)
+
+
+class MappedRows(Rows):
+    columns: list[MappedColumn]
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, origin: Origin) -> "MappedRows":
+        return cls(origin, [MappedColumn(matrix, j, origin) for j in range(matrix.shape[1])])
+
+    def take(self, rows: np.ndarray) -> "MappedRows":
+        origin = Origin(self.origin.source, self.origin.positions[rows], self.origin.unit)
+        return self.of(self.columns[0].matrix, origin)
+
+    def features(self, encoder: TableEncoder, *, complete: bool) -> LazyRows:
+        """What the encoder's `numbers` or, if `complete`, its `encode` would give."""
+        matrix, places = self.columns[0].matrix, {c.name: c.place for c in self.columns}
+        numeric = np.array([places[plan.name] for plan in encoder.numeric], np.intp)
+        incomplete = [(k, plan.fill) for k, plan in enumerate(encoder.numeric) if plan.missing]
+        numbers = None if len(self) == len(matrix) else self.origin.positions - 1
+        unchanged = not (incomplete or encoder.scaling) and np.can_cast(matrix.dtype, "f4")
+        dtype = np.float32 if complete and unchanged else np.float64
+
+        def read(rows: Any) -> np.ndarray:
+            block = take_rows(matrix, rows if numbers is None else numbers[rows])
+            X = block.take(numeric, 1).astype(dtype, copy=False)
+            for k, fill in incomplete:
+                X[np.isnan(X[:, k]), k] = fill
+            if not complete:
+                return X
+            names = (plan.name for plan in encoder.categorical)
+            cut = {name: Column(name, block[:, places[name]], self.origin) for name in names}
+            return encoder.complete(X, cut, Counter())
+
+        return LazyRows(read, (len(self), encoder.width if complete else len(numeric)), dtype)
+
+
+def open_large(source: str) -> MappedRows | None:
+    """None unless the source is a .npy matrix of numbers that is too large to copy lightly."""
+    if Path(source).suffix.lower() != ".npy" or not Path(source).is_file():
+        return None
+    X = open_npy(source)
+    if X.ndim != 2 or X.dtype.kind not in "fiu" or X.size <= SMALL_CELLS:
+        return None
+    return MappedRows.of(np.asarray(X), Origin.counted(source, len(X)))

@@ -1,0 +1,81 @@
+"""Brings dense rows from the host to a device, a piece at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpukernel.ops.base import Array, Matrix, Ops
+from gpukernel.ops.lazy import LazyRows, row_slices
+
+ROOM = 0.7  # The share of a GPU's memory beyond the budget that rows may take. The rest is O(n).
+PIECE_VALUES = 2**22
+
+
+def resident(ops: Ops, X: Matrix, budget_bytes: int) -> Matrix | None:
+    """X as `Ops.table` takes it, or None if it must stay where it is and be streamed."""
+    device = torch.device(ops.device)
+    if device.type == "cpu":
+        return None if isinstance(X, LazyRows) else X
+    if not isinstance(X, LazyRows | np.ndarray):
+        return X
+    if X.nbytes > ROOM * (torch.cuda.mem_get_info(device)[0] - budget_bytes):
+        return None
+    return load(ops, X)
+
+
+def load(ops: Ops, X: LazyRows | np.ndarray) -> Array:
+    """All of X on the device, without a whole copy on the host."""
+    out, parts = ops.zeros(X.shape, X.dtype.name), list(row_slices(X, PIECE_VALUES))
+    for part, piece in zip(parts, feed(ops, (X[part] for part in parts)), strict=True):
+        out[part] = piece
+    return out
+
+
+def feed(ops: Ops, pieces: Iterable[np.ndarray]) -> Iterator[Array]:
+    """Each piece on the device. The next one crosses the bus while the caller's work runs."""
+    if ops.xp is np:
+        yield from pieces
+        return
+    lanes, ahead = _Lanes(torch.device(ops.device)), None
+    for piece in pieces:
+        sent = lanes.send(piece)
+        if ahead is not None:
+            yield lanes.receive(*ahead)
+        ahead = sent
+    if ahead is not None:
+        yield lanes.receive(*ahead)
+
+
+class _Lanes:
+    """Two pinned buffers, filled in turn and copied on a stream of their own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.api = device, torch.get_device_module(device)
+        self.pinned = device.type == "cuda"
+        self.stream = self.api.Stream()
+        self.buffers = [(torch.empty(0), self.api.Event()) for _ in range(2)]
+
+    def send(self, piece: np.ndarray) -> tuple[torch.Tensor, Any]:
+        """Start a copy. Returns its destination, and the event that marks its end."""
+        buffer, emptied = self.buffers.pop(0)
+        emptied.synchronize()
+        dtype = getattr(torch, piece.dtype.name)
+        if len(buffer) < piece.size or buffer.dtype != dtype:
+            buffer = torch.empty(piece.size, dtype=dtype, device="cpu", pin_memory=self.pinned)
+        staged = buffer[: piece.size].view(piece.shape)
+        staged.numpy()[:] = piece
+        # The memory belongs to the caller's stream, whose queued work may still be using it.
+        arrived, done = torch.empty(piece.shape, dtype=dtype, device=self.device), self.api.Event()
+        self.stream.wait_stream(self.api.current_stream(self.device))
+        with self.api.stream(self.stream) if self.pinned else nullcontext():
+            arrived.copy_(staged, non_blocking=True)
+            done.record(self.stream)
+        self.buffers.append((buffer, done))
+        return arrived, done
+
+    def receive(self, arrived: torch.Tensor, done: Any) -> torch.Tensor:
+        done.wait(self.api.current_stream(self.device))
+        return arrived

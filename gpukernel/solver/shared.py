@@ -1,0 +1,141 @@
+"""Solves a program on several ranks: large problems by rows, and the others by problem."""
+
+import heapq
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukernel.gram import Gram
+from gpukernel.gram.sharded import ShardedGram
+from gpukernel.ops import sizes_of
+from gpukernel.ops.ranks import RankError
+from gpukernel.solver.monitor import Listener
+from gpukernel.solver.parts import Part, joined
+from gpukernel.solver.program import Program, Solution
+from gpukernel.solver.solve import solve
+from gpukernel.solver.team import TeamMonitor
+
+UNEVEN = 1.25  # The most that one rank's load may be, against the mean.
+MEETING_SECONDS = 1.0
+
+
+def solve_shared(
+    gram: Gram,
+    program: Program,
+    *,
+    tol: float,
+    monitor: TeamMonitor,
+    outputs: bool = False,
+    listener: Listener | None = None,
+) -> Solution:
+    """`solve`, called by every rank with the same program. All get the same solution."""
+    b = np.zeros(len(program.rows)) if program.start is None else program.start.copy()
+    solved: list[tuple[Part, Solution]] = []
+
+    def run(own: Gram, part: Part, hear: Listener | None) -> Solution:
+        return solve(own, part.program(), tol=tol, monitor=monitor, outputs=outputs, listener=hear)
+
+    def updated(part: Part, values: np.ndarray) -> np.ndarray:
+        b[part.variables] = values
+        return b
+
+    def tell(part: Part, newest: Callable[[], np.ndarray]) -> None:
+        if listener:
+            listener(lambda: updated(part, newest()))
+
+    sizes = sizes_of(program.starts[:: program.groups])
+    large, shares = deal(sizes, monitor.size, gram.ops.whole_rows)
+    if any(map(len, shares)):
+        parts = [Part(program, share) for share in shares]
+        with monitor.in_step(None):
+            meetings = _Meetings(monitor, parts, b, listener)
+            solved += meetings.hold(lambda part: run(gram, part, meetings.listen))
+    # One at a time, since problems that ran on several threads would mix up their messages.
+    for problem in large:
+        part = Part(program, np.array([problem]))
+        solution = run(ShardedGram(gram, monitor), part, partial(tell, part))
+        solved.append((part, solution))
+        updated(part, solution.b)
+    return joined(program, solved)
+
+
+def deal(sizes: np.ndarray, ranks: int, small: int) -> tuple[list[int], list[np.ndarray]]:
+    """The problems that all ranks share by rows, and each rank's own. Work goes as size squared.
+
+    The largest are shared until the rest come out even, or are too `small` to gain by it.
+    """
+    order = np.argsort(-sizes, kind="stable").tolist()
+    for shared, problem in enumerate(order):
+        loads, owners = [(0.0, rank) for rank in range(ranks)], np.full(len(sizes), -1)
+        for other in order[shared:]:
+            load, owners[other] = loads[0]
+            heapq.heapreplace(loads, (load + float(sizes[other]) ** 2, loads[0][1]))
+        even = max(loads)[0] <= UNEVEN * sum(load for load, _ in loads) / ranks
+        if even or sizes[problem] <= small:
+            return order[:shared], [(owners == rank).nonzero()[0] for rank in range(ranks)]
+    return order, []
+
+
+class _Report(NamedTuple):
+    done: bool
+    failed: bool
+    signalled: bool
+    late: bool
+    b: np.ndarray | None
+
+
+class _Meetings:
+    """Ranks that work apart meet now and then, to hear of signals, failures and progress."""
+
+    def __init__(
+        self, monitor: TeamMonitor, parts: list[Part], b: np.ndarray, listener: Listener | None
+    ) -> None:
+        """With a `listener`, the whole program's `b` is kept up to date for it."""
+        self.monitor, self.parts, self.b, self.listener = monitor, parts, b, listener
+        self.due, self.lock = time.monotonic() + MEETING_SECONDS, Lock()
+        self.all_done = False
+
+    def hold(self, work: Callable[[Part], Solution]) -> list[tuple[Part, Solution]]:
+        """Do this rank's part, and return every rank's."""
+        ranks, own = self.monitor.ranks, self.parts[self.monitor.rank]
+        solution, error = None, None
+        try:
+            solution = work(own) if len(own.problems) else None
+        except RankError:
+            raise
+        except Exception as caught:
+            error = caught
+        b = solution.b if solution else None
+        with self.lock:
+            while not self.all_done:
+                with suppress(KeyboardInterrupt):
+                    self._meet(b, done=True, failed=error is not None)
+        ranks.raise_any(error)
+        pairs = zip(self.parts, ranks.exchange(solution), strict=True)
+        return [(part, solution) for part, solution in pairs if solution is not None]
+
+    def listen(self, newest: Callable[[], np.ndarray]) -> None:
+        if time.monotonic() > self.due and self.lock.acquire(blocking=False):
+            try:
+                if not self.all_done:
+                    self._meet(newest(), done=False, failed=False)
+            finally:
+                self.lock.release()
+
+    def _meet(self, b: np.ndarray | None, *, done: bool, failed: bool) -> None:
+        monitor = self.monitor
+        own = _Report(done, failed, monitor.signalled, monitor.late, b if self.listener else None)
+        reports = monitor.ranks.exchange(own)
+        self.due, self.all_done = time.monotonic() + MEETING_SECONDS, all(r.done for r in reports)
+        for part, report in zip(self.parts, reports, strict=True):
+            if report.b is not None:
+                self.b[part.variables] = report.b
+        if self.listener:
+            self.listener(lambda: self.b)
+        stop = any(report.late or report.failed for report in reports)
+        monitor.heed(late=stop, signalled=any(report.signalled for report in reports))

@@ -1,0 +1,55 @@
+"""A checkpoint on disk: one safetensors file of arrays, and the fit that they belong to."""
+
+import glob
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from gpukernel.storage.atomic import replacing
+from gpukernel.storage.model_file import checksum
+
+FORMAT = "gpukernel checkpoint 1"
+
+Arrays = dict[str, np.ndarray]
+Identity = dict[str, str]
+
+
+def write(path: Path, identity: Identity, arrays: Arrays) -> None:
+    text = json.dumps(identity)
+    metadata = {"format": FORMAT, "identity": text, "checksum": checksum(text, arrays)}
+    with replacing(path) as draft:
+        draft.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+
+def read(path: Path) -> tuple[Identity, Arrays] | None:
+    """None if there is no checkpoint yet. Any other file is refused, so that none is lost."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"The checkpoint {path} is not a file. Name a file.")
+    if not path.exists() or not path.stat().st_size:
+        return None
+    refusal = ValueError(
+        f"{path} is not a checkpoint of this gpukernel, or is damaged. Remove it to start afresh, "
+        "or name another file."
+    )
+    try:
+        with safe_open(path, framework="np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise refusal
+            arrays = {name: np.array(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError):
+        raise refusal from None
+    text = metadata.get("identity", "")
+    if metadata.get("checksum") != checksum(text, arrays):
+        raise refusal
+    return json.loads(text), arrays
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what a process left if it was killed in the middle of `write`."""
+    target = path.resolve()
+    for draft in target.parent.glob(f".{'[0-9a-f]' * 12}.{glob.escape(target.name[-100:])}"):
+        draft.unlink(missing_ok=True)
