@@ -60,7 +60,12 @@ class Ranks:
         return out
 
     def _swap(self, out: torch.Tensor) -> None:
-        dist.all_gather(list(out), out[self.rank].clone(), self._host)
+        """Send this rank's row to every other, which is quicker than gloo's ring and its queue."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        works = [self._host.recv([out[rank]], rank, 0) for rank in others]
+        works += [self._host.send([out[self.rank]], rank, 0) for rank in others]
+        for work in works:
+            work.wait()
 
     def exchange(self, value: T, *, patient: bool = False) -> list[T]:
         """Every rank's value."""
