@@ -2,8 +2,8 @@
 
     python benchmarks/scale.py --plot docs/images/scale.png
 
-Rows have 10 features and a curved boundary with a little noise. Each fit runs once, in its own
-process, after a small one that loads the code. Memory is the growth of the peak resident size,
+The classes are two unit Gaussians in 10 dimensions, `--distance` apart. Each fit runs once, in
+its own process, after a small one that loads the code. Memory is the growth of peak resident size,
 which counts the mapped pages (Linux only). A system stops at its first fit that passes `--limit`.
 """
 
@@ -24,11 +24,11 @@ PARAMS = {"C": 1.0, "gamma": 0.1, "cache_size": 500}
 JUDGED_ROWS = 5000
 
 
-def generate(rows: int) -> tuple[np.ndarray, np.ndarray]:
+def generate(rows: int, distance: float = 4) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    X = rng.standard_normal((rows, 10), np.float32)
-    score = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + X[:, 3] + 0.1 * rng.standard_normal(rows)
-    return X, (score > 0).astype(np.int8)
+    y = rng.integers(2, size=rows, dtype=np.int8)
+    X = rng.standard_normal((rows, 10), np.float32) + distance * (y[:, None] - 0.5) / np.sqrt(10)
+    return X.astype(np.float32), y
 
 
 def sampled_gap(model, X: np.ndarray, y: np.ndarray) -> float:
@@ -78,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--systems", nargs="*", choices=list(MODULES), default=list(MODULES))
     parser.add_argument("--rows", nargs="+", type=int, default=SIZES)
+    parser.add_argument("--distance", type=float, default=4)
     parser.add_argument("--limit", type=float, default=120, help="seconds for one process")
     parser.add_argument("--results", type=Path, help="a JSON file to add to")
     parser.add_argument("--plot", type=Path)
@@ -88,7 +89,9 @@ def main() -> None:
 
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, values in zip("Xy", generate(max(*SIZES, *args.rows)), strict=True):
+        for name, values in zip(
+            "Xy", generate(max(*SIZES, *args.rows), args.distance), strict=True
+        ):
             np.save(Path(folder, name), values)
         for system in args.systems:
             for rows in args.rows if find_spec(MODULES[system].partition(".")[0]) else ():

@@ -21,6 +21,7 @@ from gpukernel.gram.sharded import ShardedGram
 from gpukernel.ops import sizes_of
 from gpukernel.ops.ranks import Ranks, join
 
+PROJECTED_ROWS = 10_000_000
 # Assumed of a GPU, and of NCCL within one machine of 8 and between 8 such machines.
 ENTRIES_PER_SECOND = 5e11
 ROUND_SECONDS, STEP_SECONDS = 5e-4, 1e-6
@@ -53,7 +54,10 @@ def count_work(counts: Counter) -> None:
     Ranks.gather = counted_gather
 
 
-def projection(counts: Counter) -> str:
+def projection(measured: Counter, growth: float) -> str:
+    """For `growth` times the rows: rounds and steps grow as that, the rest as its square."""
+    linear = "rounds", "steps", "messages"
+    counts = Counter({k: v * growth ** (1 if k in linear else 2) for k, v in measured.items()})
     serial = counts["rounds"] * ROUND_SECONDS + counts["steps"] * STEP_SECONDS
     serial += counts["repeated"] / ENTRIES_PER_SECOND
     rows = []
@@ -68,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--counts-only", action="store_true", help="do not fit alone")
     args = parser.parse_args()
     if (ranks := join()) is None:
@@ -91,7 +95,8 @@ def main() -> None:
     if one:
         gain = f"{min(one) / min(several):.2f} times as long"
         print(f"1 rank: {min(one):.2f} s ({gain}), objective {alone.dual_objective_:.4f}")
-    print(markdown_table(list(counts), [counts.values()]), projection(counts), sep="\n\n")
+    print(markdown_table(list(counts), [counts.values()]), end="\n\n")
+    print(f"At {PROJECTED_ROWS:,} rows:\n\n{projection(counts, PROJECTED_ROWS / len(y))}")
     print(f"\n{machine(1)}")
 
 
