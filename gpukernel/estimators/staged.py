@@ -57,8 +57,10 @@ class StagedMachine(KernelMachine):
         """How many times as large the bounds are as in an earlier fit."""
         return self._bound / getattr(previous, "_fitted_bound", self._bound)
 
-    def _evaluate(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _evaluate(
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], signs: bool = False
+    ) -> np.ndarray:
         for rows, sums in self._known_sums_:
             if X is rows:
                 return finish(sums)
-        return super()._evaluate(X, finish)
+        return super()._evaluate(X, finish, signs)

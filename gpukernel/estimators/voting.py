@@ -206,7 +206,9 @@ class VotingMachine(ClassifierMixin, StagedMachine):
         where = self._pair_of_coefficient().ravel(), columns.ravel()
         return sp.csr_array((coefficients.ravel(), where), (len(self.intercept_), columns.shape[1]))
 
-    def _from_values(self, X: Any, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _from_values(
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], signs: bool = False
+    ) -> np.ndarray:
         """finish(values), for values of shape (pairs, rows) in the sign of `intercept_`."""
 
         def values(sums: np.ndarray) -> np.ndarray:
@@ -214,7 +216,7 @@ class VotingMachine(ClassifierMixin, StagedMachine):
                 return finish(sums[0] + self.intercept_)
             return finish(pair_values(sums, self.intercept_))
 
-        return self._evaluate(X, values)
+        return self._evaluate(X, values, signs)
 
     def decision_function(self, X: Any) -> Any:
         """The scores of each row: a tensor if X is one, else a NumPy array.
@@ -239,7 +241,7 @@ class VotingMachine(ClassifierMixin, StagedMachine):
                 return (values[0] > 0 if self.break_ties else values[0] >= 0).astype(np.intp)
             return tally(values, len(self.classes_), margins=self.break_ties).argmax(axis=1)
 
-        codes = self._from_values(X, winners)
+        codes = self._from_values(X, winners, signs=True)
         return self.classes_[codes]
 
     def predict(self, X: Any) -> Any:

@@ -128,9 +128,12 @@ class Gram(ABC):
 
     @property
     def largest_block(self) -> int:
-        """The most rows whose block, with a copy of their data, fits half of the budget."""
-        half, entry = self.budget_bytes / 2, np.dtype(self.precision).itemsize
-        root = math.sqrt(self.row_bytes**2 + 4 * entry * half)
+        return self.rows_within(0.5)
+
+    def rows_within(self, share: float) -> int:
+        """The most rows whose block, with a copy of their data, fits this share of the budget."""
+        entry = np.dtype(self.precision).itemsize
+        root = math.sqrt(self.row_bytes**2 + 4 * entry * share * self.budget_bytes)
         return max(16, int((root - self.row_bytes) / (2 * entry)))
 
     def ascend(self, variables: Variables, goals: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -19,14 +19,15 @@ class Audit:
     def __init__(self, gram: Gram, variables: Variables, target: Array, *, twins: bool) -> None:
         self.gram, self.ops, self.variables = gram.at(np.float64), gram.ops, variables
         self.target, self.twins = target, twins
-        # The worst seen so far: a later probe may land on a gradient that was corrected.
-        self.drift = np.zeros(len(variables.problem_starts) - 1)
+        # How far each gradient may be off. A later probe does not see what an earlier one found.
+        self.margin = self.ops.zeros(len(variables.b))
 
     def _correct(self, index: Array, starts: np.ndarray) -> Array:
         """Recompute these gradients, and return how far off they were."""
         v = self.variables
         g = gradient_at(self.gram, v, self.target, index, starts[:: v.groups], self.twins)
         error, v.g[index] = g - v.g[index], g
+        self.margin[index] *= 0
         return error
 
     def run(self, scan: Scan, stale: Array | None) -> Scan:
@@ -36,13 +37,16 @@ class Audit:
         probed = self._probes(scan, roughness)
         index, starts = ops.select(probed, v.starts)
         errors, scales = ops.host(self._correct(index, starts)), ops.host(roughness[index])
-        problem = np.arange(len(self.drift)).repeat(sizes_of(starts[:: v.groups]))
+        drift = np.zeros(len(v.problem_starts) - 1)
+        problem = np.arange(len(drift)).repeat(sizes_of(starts[:: v.groups]))
         if stale is not None:
             scales = np.where(ops.host(stale[index]), np.inf, scales)
-        np.maximum.at(self.drift, problem, abs(errors) / scales)
+        np.maximum.at(drift, problem, abs(errors) / scales)
 
         known = ops.scan(v.take(index, starts))
-        margin = roughness * ops.spread(SAFETY * self.drift, v.problem_starts)
+        self.margin += roughness * ops.spread(SAFETY * drift, v.problem_starts)
+        self.margin[index] *= 0
+        margin = self.margin
         doubtful = scan.rise + margin > ops.spread(known.top_rise, v.starts)
         doubtful |= scan.fall + margin > ops.spread(known.top_fall, v.starts)
         self._correct(*ops.select(doubtful & ~probed, v.starts))

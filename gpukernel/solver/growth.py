@@ -26,7 +26,7 @@ FEW = 0.02  # Violators, as a share of the active set, below which it is solved 
 BATCH = 0.2  # The share of all rows that is looked at again first.
 IDLE = 0.25  # The share of the active set that may be idle before those rows are let go.
 REACH = 0.05  # The share of the odometer by which a screen expects outputs to move.
-FULL = 0.85  # The share of the kept matrix's rows at which support vectors have outgrown it.
+FULL = 0.9  # The share of the kept matrix's rows at which support vectors have outgrown it.
 
 
 class Growth:
@@ -42,7 +42,7 @@ class Growth:
         self.target, self.epsilon = -self.g, variables.epsilon
         self.can_rise, self.can_fall = host(variables.high) > 0, host(variables.low) < 0
         self.norms = np.sqrt(host(gram.diagonal[variables.rows]).clip(0))
-        self.capacity = min(size, gram.largest_block)
+        self.capacity = min(size, gram.rows_within(0.7))  # Doubling briefly takes a quarter more.
         self.K: Array = self.ops.matrix(0, gram.precision)
         self.members = np.zeros(0, np.int64)
         self.bias = self.travel = self.drift = 0.0  # The odometers of w and of the bias.

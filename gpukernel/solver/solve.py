@@ -218,7 +218,9 @@ class _Run:
     def _show(self, variables: Variables, gaps: np.ndarray, depth: int) -> None:
         if depth == 0:
             self.top_gap = float(gaps.max())
-        self.monitor.show(self.top_gap, self.tol, int((self.variables.b != 0).sum()))
+        used = np.zeros(self.gram.size, bool)
+        used[self.program.rows[self.multipliers() != 0]] = True
+        self.monitor.show(self.top_gap, self.tol, int(used.sum()))
 
     def multipliers(self) -> np.ndarray:
         """The newest b, in the middle of a solve."""

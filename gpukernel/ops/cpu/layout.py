@@ -16,7 +16,9 @@ from gpukernel.ops.sample import column_medians, sample_rows
 NARROW = 1024  # Up to this many columns, sparse input is judged exactly as dense input is.
 L1_COLUMNS = 128  # The busiest of so many stay in the L1 cache. Narrower tables are all hot.
 HOT_COLUMNS = 4096
-HOT_SHARE = 1 / 12  # A column in this share of the rows is quicker to read whole than to look up.
+# A column in this share of the rows is quicker to read whole than to look up: from the L1 cache,
+# and from further away.
+HOT_SHARES = 1 / 50, 1 / 10
 COLD_PRODUCT = 40  # One scalar multiply-add into a tile, against a vector's worth of dense ones.
 
 
@@ -53,7 +55,8 @@ def _sparse_layout(sample: Matrix, used: np.ndarray, shares: np.ndarray, centred
     """`shares` are the shares of the sample's rows that have a value in the columns `used`."""
     rows, columns = sample.shape
     order = np.argsort(-shares, kind="stable")
-    count = min(int((shares > max(HOT_SHARE, 1.5 / rows)).sum()), HOT_COLUMNS)
+    limits = zip((L1_COLUMNS, HOT_COLUMNS), HOT_SHARES, strict=True)
+    count = max(min(int((shares > max(share, 1.5 / rows)).sum()), most) for most, share in limits)
     hot, cold = np.sort(used[order[:count]]), shares[order[count:]]
     if columns <= L1_COLUMNS:
         hot, cold = np.arange(columns), cold[:0]

@@ -13,11 +13,12 @@ from gpukernel.ops.cpu.table import CpuTable
 from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned
 from gpukernel.ops.link import Link
 
-# Panels that outgrow the shared cache are no quicker to read back than to pack again.
-KEEP_BYTES = 16 * 2**20
+# Panels that outgrow the cores' own caches are no quicker to read back than to pack again.
+KEEP_BYTES = 4 * 2**20
 SHEET_ROWS = 512, 4096  # Rows that share an index, and so the cost of looking up a cold column.
 SHEET_BYTES = 2**21  # Of hot columns. A strip reads them all, so they should stay in a cache.
 EAGER_ROWS = 1280  # A busy block up to this size has all its rows computed at once, by a team.
+BUSY_STEPS = 0.25  # Per variable. A row costs about twice as much alone as among others.
 DEAR_COLUMNS = 48  # From here on, one row at a time is limited by reading the panels.
 
 
@@ -166,7 +167,7 @@ class CpuPoints(Points):
             self._ascend_eagerly(batch, variables.rows)
         else:
             self._ascend_lazily(batch, variables.rows, shape, threads, cost)
-        self.busy = batch.steps.sum() > size
+        self.busy = batch.steps.sum() > BUSY_STEPS * size
         return batch.steps
 
     def _ascend_lazily(
