@@ -205,3 +205,11 @@ def test_the_same_command_resumes(tmp_path, capsys):
     assert "Resuming" in output.err
     assert cli.main([*command, "-C", "5"]) == 2
     assert "C is 1, not 5" in capsys.readouterr().err
+
+
+def test_a_nu_that_must_be_raised_is_not_recalled_as_finished(tmp_path):
+    shared, apart = np.linspace(-1, 1, 30), np.linspace(2, 3, 20)
+    X, y = np.concatenate([shared, apart, shared, -apart])[:, None], np.arange(100) < 50
+    with pytest.warns(UserWarning, match="margin between two classes is zero"):
+        model = gpukernel.NuSVC(kernel="linear", nu=0.2, checkpoint=tmp_path / "state").fit(X, y)
+    assert model.predict([[2.0], [-2.0]]).tolist() == [True, False]

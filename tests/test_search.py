@@ -299,3 +299,11 @@ def test_a_grid_widens_until_the_best_is_inside(peak, wanted):
     search = WideningSearch(SVC(), {"C": Axis(4.0, -1, 1)}, scoring=scoring, cv=2).fit(*rows(40))
     assert list(search.cv_results_["param_C"]) == wanted
     assert search.best_params_ == {"C": peak}
+
+
+def test_a_device_that_is_absent_fails_only_its_own_cells():
+    X = np.random.default_rng(0).normal(size=(90, 2))
+    search = GridSearchCV(SVC(), {"device": ["cpu", "cuda:99"]}, cv=3)
+    with pytest.warns((FitFailedWarning, UserWarning)):
+        search.fit(X, X[:, 0] > 0)
+    assert np.isnan(search.cv_results_["mean_test_score"]).tolist() == [False, True]

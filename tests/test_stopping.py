@@ -14,7 +14,8 @@ from problems import assert_exact, assert_same_bits, assert_true, every_kind, ma
 from sklearn.exceptions import ConvergenceWarning
 
 from gpukernel import SVC
-from gpukernel.solver import monitor
+from gpukernel.estimators import probability
+from gpukernel.solver import Monitor, monitor
 
 PATHS = pytest.mark.parametrize(
     ("kind", "rows", "columns", "classes"),
@@ -152,3 +153,17 @@ def test_a_warm_start_on_unrelated_data_is_still_exact(kind, device):
     for seed, (rows, columns, classes) in enumerate([(200, 5, 3), (200, 5, 3), (60, 2, 2)]):
         X, y = problem(kind, rows, columns, classes=classes, seed=seed)
         assert_exact(model.fit(X, y), X, y)
+
+
+def test_time_that_runs_out_during_calibration_is_told(monkeypatch):
+    folds = probability.held_out_values
+
+    def late(*args):
+        monkeypatch.setattr(Monitor, "expired", True)
+        return folds(*args)
+
+    monkeypatch.setattr(probability, "held_out_values", late)
+    X = np.random.default_rng(0).normal(size=(300, 2))
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = SVC(probability=True, max_time=99).fit(X, X[:, 0] > 0)
+    assert model.fit_status_ == 1

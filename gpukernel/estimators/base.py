@@ -171,7 +171,7 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             fit = twin._run(X, y, sample_weight, monitor, previous)
             expired = monitor.expired
             self.__dict__ = twin.__dict__
-        if fit.interrupted:
+        if fit.interrupted or monitor.interrupted:
             raise KeyboardInterrupt
         if not fit.converged:
             warnings.warn(self._why_stopped(expired), ConvergenceWarning, stacklevel=2)

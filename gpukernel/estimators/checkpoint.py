@@ -168,6 +168,8 @@ def _keys(program: Program) -> list[bytes]:
         total = hashlib.sha256()
         for array in arrays:
             total.update(array[first:last].astype(np.float64).data)
+        if program.groups == 2 and program.start is not None:  # Only the sums tell nu, if raised.
+            total.update(f"{abs(program.start[first:last]).sum():.6e}".encode())
         keys.append(total.digest()[:KEY_BYTES])
     return keys
 

@@ -191,6 +191,7 @@ class VotingMachine(ClassifierMixin, StagedMachine):
             values = yield from probability.held_out_values(
                 program, batch.runs, values, tol, seed, len(self.classes_)
             )
+        fit.converged &= not fit.monitor.expired  # A sigmoid on unfinished folds is not the answer.
         positive, rivals = program.target > 0, len(self.classes_) - 1
         return probability.fit_sigmoids(
             values, positive, weights[program.rows], program.starts, rivals

@@ -49,7 +49,10 @@ class Sharing:
                     climbs += climb.split(len(sheet.folds) if climb.gamma_varies else 1)
             for (name, n_jobs, cache_size), climbs in places.items():
                 entries = sum(climb.fits * climb.sheet.size**2 / 4 for climb in climbs)
-                device = ops.choose(name, wave[0].X, n_jobs=n_jobs, entries=entries)
+                try:
+                    device = ops.choose(name, wave[0].X, n_jobs=n_jobs, entries=entries)
+                except ValueError:
+                    continue
                 device.run(partial(self._run, climbs, device), cache_size)
 
     def _sheets(self, family: Family) -> Iterator[Sheet]:

@@ -24,6 +24,7 @@ class Monitor:
         self.deadline = math.inf if max_time is None else time.monotonic() + max_time
         self.max_steps = max_iter if max_iter >= 0 else 2**62
         self.cancelled = False
+        self.interrupted = False  # Whether ranks have agreed on a Ctrl-C.
         self.verbose = verbose
         self._bar: Any = None
         self._first_gap = 0.0

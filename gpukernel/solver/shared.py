@@ -3,7 +3,6 @@
 import heapq
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from threading import Lock
 from typing import NamedTuple
@@ -113,8 +112,12 @@ class _Meetings:
         b = solution.b if solution else None
         with self.lock:
             while not self.all_done:
-                with suppress(KeyboardInterrupt):
+                heard = self.monitor.interrupted
+                try:
                     self._meet(b, done=True, failed=error is not None)
+                except KeyboardInterrupt:  # The first is the ranks' agreement; a second is obeyed.
+                    if heard or not self.monitor.interrupted:
+                        raise
         ranks.raise_any(error)
         pairs = zip(self.parts, ranks.exchange(solution), strict=True)
         return [(part, solution) for part, solution in pairs if solution is not None]

@@ -26,7 +26,7 @@ class TeamMonitor(Monitor):
     def __init__(self, ranks: Ranks, *, verbose: bool, **limits: Any) -> None:
         super().__init__(verbose=verbose and ranks.rank == 0, **limits)
         self.ranks, self.rank, self.size = ranks, ranks.rank, ranks.size
-        self.signalled = self.interrupted = False
+        self.signalled = False
         self.ops: Ops | None = None  # Set while the ranks are in step.
         self._polls = 0
 
