@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from sklearn.utils import _safe_indexing
@@ -13,6 +13,9 @@ from gpukernel.ops.lazy import LazyRows
 
 PROBES = 128
 SAFETY = 4  # How many times the worst probe's error another row is assumed to have.
+
+# From rows' sums and how far each row's values may be off, to whether its outcome is certain.
+Clear: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Tier(NamedTuple):
@@ -85,10 +88,10 @@ class Model:
         )
         return self.ops.host(out).reshape(outputs, segments, len(rows))
 
-    def sums(self, X: Any, level: float | None = None) -> np.ndarray:
+    def sums(self, X: Any, clear: Clear | None = None) -> np.ndarray:
         """The sums for one chunk of rows, on the host.
 
-        With a `level`, the model has one sum, and it need only lie on the right side of that.
+        With `clear`, a row may be far less accurate, if that says its outcome is certain anyway.
         """
         gram, ops = self.gram.like(X), self.ops
         sums, pending = np.empty((*self.shape, gram.size)), np.arange(gram.size)
@@ -100,7 +103,7 @@ class Model:
             roughness = ops.host(gram.roughness)[pending]
             errors = tier.base + tier.rate * np.minimum(roughness, tier.roughest)
             able = (roughness < tier.roughest) & (
-                errors <= self.accuracy * (1 if level is None else 100)
+                errors <= self.accuracy * (1 if clear is None else 100)
             )
             if twin.inexact is not None:
                 able &= ~ops.host(twin.inexact)[pending]
@@ -108,10 +111,9 @@ class Model:
             if len(rows):
                 part = self._sums(tier, twin, ops.array(rows)) - self.offsets
                 sums = _placed(sums, rows, part)
-                if level is not None:
-                    errors = errors[able]
-                    clear = abs(part[0, 0] - level) > errors + self.accuracy
-                    able[able] = clear | (errors <= self.accuracy)
+                errors = errors[able]
+                if clear is not None and errors.max() > self.accuracy:
+                    able[able] = clear(part, errors + self.accuracy) | (errors <= self.accuracy)
             pending = pending[~able]
         if len(pending):
             part = self._sums(self._precise, gram, ops.array(pending)) - self.offsets
@@ -121,20 +123,20 @@ class Model:
         return sums
 
     def map(
-        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], level: float | None = None
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], clear: Clear | None = None
     ) -> np.ndarray:
         """finish(sums), which has a row for each row of X, a chunk of X at a time."""
         size = X.shape[0] if hasattr(X, "shape") else len(X)
         row_bytes = 32 * (self.shape[0] + 1) * self.shape[1] + self.gram.row_bytes
         step = max(1, int(min(self.gram.budget_bytes / 4, self.ops.chunk_bytes) / row_bytes))
         if size <= step:
-            return finish(self.sums(X[:] if isinstance(X, LazyRows) else X, level))
+            return finish(self.sums(X[:] if isinstance(X, LazyRows) else X, clear))
         step = step // 256 * 256 or step
         out = None
         for first in range(0, size, step):
             part = slice(first, first + step)
             rows = _safe_indexing(X, part) if hasattr(X, "iloc") else X[part]
-            values = finish(self.sums(rows, level))
+            values = finish(self.sums(rows, clear))
             if out is None:
                 out = np.empty((size, *values.shape[1:]), values.dtype)
             out[part] = values

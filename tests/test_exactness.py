@@ -247,3 +247,22 @@ def test_narrow_data_gives_the_same_bits_sparse_and_dense(kind, kernel, rows, de
     dense, sparse = model().fit(X, y), model().fit(sp.csr_array(X), y)
     assert_same_bits(dense, sparse)
     assert_array_equal(values(dense, X), values(sparse, sp.csr_array(X)))
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_labels_follow_the_scores_where_float32_is_too_rough_for_those(classes):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(1500, 4)), rng.integers(classes, size=1500)
+    model = gpukernel.SVC(C=300, gamma=1.0, device="cpu").fit(X, y)
+    # Bisection finds rows on the boundary, where the label is in most doubt.
+    left, right = rng.normal(size=(2, 400, 4))
+    side = model.predict(left)
+    for _ in range(30):
+        middle = (left + right) / 2
+        same = (model.predict(middle) == side)[:, None]
+        left, right = np.where(same, middle, left), np.where(same, right, middle)
+    rows = np.concatenate([left, right, X])
+    scores = model.decision_function(rows)
+    assert (model.predict(rows) == (scores > 0 if classes == 2 else scores.argmax(axis=1))).all()
+    (fitted,) = model._models.values()
+    assert fitted._quick[0].base > fitted.accuracy

@@ -366,12 +366,16 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             name = type(self).__name__
             raise NotFittedError(f"This {name} instance is not fitted yet. Call fit first.")
 
+    def _is_clear(self, sums: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Which rows keep their label if each of their decision values is off by `errors`."""
+        return abs(sums[0, 0] + self.intercept_[0]) > errors
+
     def _evaluate(
-        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], signs: bool = False
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], labels: bool = False
     ) -> np.ndarray:
         """finish(sums) for the rows of X, where `Model` says what the sums are.
 
-        With `signs`, only the sign of each decision value matters, which may be had sooner.
+        With `labels`, only the label that follows from the sums matters, which is had sooner.
         """
         self._require_fit()
         data = self._checked(X, reset=False)
@@ -380,7 +384,6 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             return finish(np.zeros((len(self._coefficients), len(self._segments) - 1, rows)))
         device = ops.choose(self.device, X, n_jobs=self.n_jobs, entries=rows * count, strict=False)
         key = str(device.device), device.threads
-        level = -float(self.intercept_[0]) if signs and len(self.intercept_) == 1 else None
         models = self.__dict__.setdefault("_models", _Cache())
 
         def attempt(budget_bytes: int) -> np.ndarray:
@@ -388,7 +391,9 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             if model is None or model.gram.budget_bytes != budget_bytes:
                 model = models[key] = self._model(device, budget_bytes)
             tensors = self._opaque and self.takes_tensors_
-            return model.map(device.tensor(data) if tensors else data, finish, level)
+            return model.map(
+                device.tensor(data) if tensors else data, finish, self._is_clear if labels else None
+            )
 
         return device.run(attempt, self.cache_size)
 

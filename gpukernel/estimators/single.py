@@ -53,8 +53,8 @@ class SingleMachine(StagedMachine):
             return None
         return merged.to_all(rows, solution.outputs[: len(rows)])
 
-    def _values(self, X: Any, signs: bool = False) -> np.ndarray:
-        return self._evaluate(X, lambda sums: sums[0, 0] + self.intercept_[0], signs)
+    def _values(self, X: Any, labels: bool = False) -> np.ndarray:
+        return self._evaluate(X, lambda sums: sums[0, 0] + self.intercept_[0], labels)
 
 
 class Regressor(RegressorMixin, SingleMachine):
@@ -243,4 +243,4 @@ class OneClassSVM(OutlierMixin, SingleMachine):
 
     def predict(self, X: Any) -> Any:
         """1 for a row inside the region, and -1 for one outside it."""
-        return inputs.like_input(np.where(self._values(X, signs=True) > 0, 1, -1), X)
+        return inputs.like_input(np.where(self._values(X, labels=True) > 0, 1, -1), X)

@@ -58,9 +58,9 @@ class StagedMachine(KernelMachine):
         return self._bound / getattr(previous, "_fitted_bound", self._bound)
 
     def _evaluate(
-        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], signs: bool = False
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], labels: bool = False
     ) -> np.ndarray:
         for rows, sums in self._known_sums_:
             if X is rows:
                 return finish(sums)
-        return super()._evaluate(X, finish, signs)
+        return super()._evaluate(X, finish, labels)

@@ -207,8 +207,20 @@ class VotingMachine(ClassifierMixin, StagedMachine):
         where = self._pair_of_coefficient().ravel(), columns.ravel()
         return sp.csr_array((coefficients.ravel(), where), (len(self.intercept_), columns.shape[1]))
 
+    def _is_clear(self, sums: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """A class that clearly wins all its pairs has more votes than any other can."""
+        if len(self.classes_) == 2:
+            return super()._is_clear(sums, errors)
+        values = pair_values(sums, self.intercept_)
+        winners = tally(values, len(self.classes_), margins=False).argmax(axis=1)
+        first, second = (side[:, None] for side in class_pairs(len(self.classes_)))
+        doubted = (first == winners) & (values <= errors) | (second == winners) & (
+            values >= -errors
+        )
+        return ~doubted.any(axis=0)
+
     def _from_values(
-        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], signs: bool = False
+        self, X: Any, finish: Callable[[np.ndarray], np.ndarray], labels: bool = False
     ) -> np.ndarray:
         """finish(values), for values of shape (pairs, rows) in the sign of `intercept_`."""
 
@@ -217,7 +229,7 @@ class VotingMachine(ClassifierMixin, StagedMachine):
                 return finish(sums[0] + self.intercept_)
             return finish(pair_values(sums, self.intercept_))
 
-        return self._evaluate(X, values, signs)
+        return self._evaluate(X, values, labels)
 
     def decision_function(self, X: Any) -> Any:
         """The scores of each row: a tensor if X is one, else a NumPy array.
@@ -242,7 +254,7 @@ class VotingMachine(ClassifierMixin, StagedMachine):
                 return (values[0] > 0 if self.break_ties else values[0] >= 0).astype(np.intp)
             return tally(values, len(self.classes_), margins=self.break_ties).argmax(axis=1)
 
-        codes = self._from_values(X, winners, signs=True)
+        codes = self._from_values(X, winners, labels=True)
         return self.classes_[codes]
 
     def predict(self, X: Any) -> Any:
