@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Referee
 from problems import assert_exact, assert_same_bits, every_kind, make, problem, values
 
+from gpukernel import SVC
 from gpukernel.gram.fused import FusedGram
 from gpukernel.solver.growth import Growth
 
@@ -253,7 +254,7 @@ def test_narrow_data_gives_the_same_bits_sparse_and_dense(kind, kernel, rows, de
 def test_labels_follow_the_scores_where_float32_is_too_rough_for_those(classes):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(1500, 4)), rng.integers(classes, size=1500)
-    model = gpukernel.SVC(C=300, gamma=1.0, device="cpu").fit(X, y)
+    model = SVC(C=300, gamma=1.0, device="cpu").fit(X, y)
     # Bisection finds rows on the boundary, where the label is in most doubt.
     left, right = rng.normal(size=(2, 400, 4))
     side = model.predict(left)

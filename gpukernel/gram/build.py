@@ -15,6 +15,7 @@ from gpukernel.kernels.formulas import Added, Flat, Formula, Linked
 from gpukernel.kernels.sources import Data, Source
 from gpukernel.ops import Link, Matrix, Ops
 
+FEW_ROWS = 128  # So few cost nothing to compute from differences, which keeps k(x, x) at 1.
 LARGEST_ENTRY = 1e280  # Leaves room for sums of entries times their weights.
 
 
@@ -49,7 +50,8 @@ def gram_of(
             gram = _fused(kernel, part.link, data[part.source], ops, share, movable)
             # Rows may lie so far apart that even float64 loses a distance among their norms.
             error = gram.roughest * EPSILON[np.float64]
-            if not part.link.stationary or error < max(tol / 30 / max(scale, 1), 1e-12):
+            allowed = tol / 30 / max(scale, 1) if gram.size > FEW_ROWS else 0.0
+            if not part.link.stationary or error < max(allowed, 1e-12):
                 terms.append(Term(gram, part.source, scale, factors))
                 continue
         rest.append(summand)
