@@ -125,6 +125,7 @@ def test_sigkill_at_random_moments(classes, tmp_path):
 
 
 def fit_until_signal(path, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
     improve = descent.improve
 
     def once(*args):
