@@ -96,9 +96,11 @@ class Model:
         gram, ops = self.gram.like(X), self.ops
         sums, pending = np.empty((*self.shape, gram.size)), np.arange(gram.size)
         for tier in self._quick:
+            if not len(pending):
+                break
             coded = tier.gram.inexact is not None
             twin = gram.coded(exact=True) if coded else gram.at(np.float32)
-            if twin is None or not len(pending):
+            if twin is None:
                 continue
             roughness = ops.host(gram.roughness)[pending]
             errors = tier.base + tier.rate * np.minimum(roughness, tier.roughest)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from gpukernel.estimators.base import C_RANGE, HARD_MARGIN, SHARE, Fit
+from gpukernel.estimators.base import C_RANGE, SHARE, Fit
 from gpukernel.estimators.pairs import PairBatch
 from gpukernel.estimators.staged import Request, Stages
 from gpukernel.estimators.voting import PairSolution, VotingMachine
@@ -115,10 +115,6 @@ class SVC(VotingMachine):
         distributed: bool = False,
     ) -> None:
         self._keep(locals())
-
-    @property
-    def _bound(self) -> float:
-        return HARD_MARGIN if np.inf == self.C else self.C
 
     def _solve(self, fit: Fit, request: Request) -> Stages[PairSolution]:
         solution = yield request

@@ -10,7 +10,7 @@ from sklearn.base import OutlierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
 from gpukernel.estimators import inputs
-from gpukernel.estimators.base import C_RANGE, HARD_MARGIN, NOT_NEGATIVE, SHARE, Fit, KernelMachine
+from gpukernel.estimators.base import C_RANGE, NOT_NEGATIVE, SHARE, Fit, KernelMachine
 from gpukernel.estimators.merging import Merged
 from gpukernel.estimators.staged import Request, StagedMachine, Stages
 from gpukernel.ops import one_segment
@@ -59,10 +59,6 @@ class SingleMachine(StagedMachine):
 
 class Regressor(RegressorMixin, SingleMachine):
     C: float
-
-    @property
-    def _bound(self) -> float:
-        return HARD_MARGIN if np.inf == self.C else self.C
 
     def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> np.ndarray:
         y = inputs.checked_target(self, y, rows).astype(np.float64)

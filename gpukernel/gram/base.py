@@ -101,11 +101,16 @@ class Gram(ABC):
         """What `apply` adds to the true sums of each (output, segment) by shifting the data."""
         return np.zeros((len(weights), len(starts) - 1))
 
+    @property
+    def _piece_rows(self) -> int:
+        """How many rows may be copied at once: an eighth of the budget's worth."""
+        return max(64, int(self.budget_bytes / 8 / self.row_bytes))
+
     def matmul(
         self, view: Any, rows: Array, starts: np.ndarray, weights: Array, out: Array
     ) -> None:
         """`apply` with an expansion that is made here, in pieces that fit the budget."""
-        step = max(64, int(self.budget_bytes / 8 / self.row_bytes))
+        step = self._piece_rows
         if len(rows) <= step:
             return self.apply(view, self.expansion(rows, starts, weights), out)
         for first in range(0, len(rows), step):

@@ -128,7 +128,7 @@ class FusedGram(Gram):
 
     def fill(self, rows: Array, columns: Array, out: Array) -> None:
         targets = self.points.targets(columns, one_segment(len(columns)), 0)
-        step = max(64, int(self.budget_bytes / 8 / self.row_bytes))
+        step = self._piece_rows
         for first in range(0, len(rows), step):
             part = slice(first, first + step)
             self.points.fill(targets, self.points.sources(rows[part]), out[part])
