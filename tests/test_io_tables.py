@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -289,3 +290,14 @@ def test_a_label_is_never_written_as_a_formula():
     plain = ["+1", "-1.5", "-", "<=50K"]
     assert [as_text(label) for label in plain] == plain
     assert [as_text(label) for label in ["=A1", "@x", "-2+3"]] == ["'=A1", "'@x", "'-2+3"]
+
+
+@pytest.mark.parametrize("name", [None, "id"])
+def test_the_index_of_a_data_frame_is_no_target(tmp_path, name):
+    frame = pd.read_csv(io.StringIO(CLEAN)).set_axis(pd.Index(np.arange(30) ** 2, name=name))
+    frame.to_parquet(tmp_path / "rows.parquet")
+
+    train = learn(sources.read(str(tmp_path / "rows.parquet")))
+
+    assert train.y.tolist() == KIND.tolist()
+    np.testing.assert_allclose(train.X, EXPECTED)

@@ -27,9 +27,13 @@ def read_parquet(source: str) -> Iterator[Rows]:
     with open(source, "rb") as stream, _reading(source, "Parquet", pa.ArrowException):
         file = parquet.ParquetFile(stream)
         names, start = file.schema_arrow.names, 0
+        # pandas stores its index last, where it would be taken for the target.
+        index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        order = sorted(range(len(names)), key=lambda j: names[j] not in index)
+        names = [names[j] for j in order]
         for batch in file.iter_batches(max(1, BATCH_CELLS // 8 // max(1, len(names)))):
             origin = Origin.counted(source, len(batch), start)
-            yield Rows.table(origin, [values(column) for column in batch.columns], names)
+            yield Rows.table(origin, [values(batch.column(j)) for j in order], names)
             start += len(batch)
 
 
