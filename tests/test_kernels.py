@@ -372,3 +372,9 @@ def test_mercer_gives_witnesses():
     lopsided = K.check_mercer(lambda X, Z: X @ Z.T + X[:, :1], rows)
     assert not lopsided.symmetric
     assert set(rows[list(lopsided.asymmetric_pair), 0]) == {0, rows[:, 0].max()}
+
+
+def test_a_mask_and_equal_column_numbers_pick_different_columns():
+    rows = X[:, :2]
+    kernel = K.Linear().on([1, 0]) + K.Linear().on([True, False])
+    assert_allclose(kernel(rows), rows @ rows.T + np.outer(rows[:, 0], rows[:, 0]), **CLOSE)

@@ -24,10 +24,9 @@ class Source:
         An argument that is a `Source` stands for its value. The class `Codebook` stands for this
         step's own codebook, and the class `Data` for the data at hand.
         """
-        key = (
-            compute,
-            *(a if isinstance(a, int | float | str | tuple) else id(a) for a in arguments),
-        )
+        # By value alone, the columns (1, 0) would be the mask (True, False).
+        plain = int | float | str | tuple
+        key = compute, *(repr(a) if isinstance(a, plain) else id(a) for a in arguments)
         return self._steps.setdefault(key, Source(compute, self, *arguments))
 
 
