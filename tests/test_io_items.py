@@ -103,3 +103,18 @@ def test_a_plane_splits_the_lifted_rings():
     height = np.cos(np.pi * train.X[:, 0]) - train.X[:, 1] ** 2
 
     assert height[train.y == 1].min() > height[train.y == 0].max() + 0.1
+
+
+def test_a_header_that_may_be_a_message_gets_a_note(tmp_path):
+    (tmp_path / "messages.tsv").write_text("odd\tGo on\n" + "ham\tHello\nspam\tWin\n" * 3)
+
+    train = learn(tmp_path / "messages.tsv", target="1", kernel_input="strings")
+
+    assert len(train.X) == 6
+    assert "took line 1, 'odd | Go on', for the header" in train.notes[0]
+
+
+def test_a_text_column_without_text_is_refused(tmp_path):
+    (tmp_path / "messages.csv").write_text("label,text\n" + "ham,\nspam,\n" * 3 + "ham,NA\n")
+    with pytest.raises(ValueError, match="is always empty"):
+        learn(tmp_path / "messages.csv", target="label", kernel_input="strings")

@@ -160,6 +160,8 @@ def _learn_items(
             f"A kernel on {kind} reads one text column, but {source} has "
             + (f"{layout.listed(used)}. Leave out the others with --drop." if used else "none.")
         )
+    if not any(targets.present(column).any() for column in others if column.name in used):
+        raise ValueError(f"{source}: the text column {cells.quote(used[0])} is always empty.")
     left_out |= {column.name: "not text" for column in others if column.name not in used}
     return ItemEncoder(kind, Layout([c.name for c in rows.columns], rows.named, used, target))
 
