@@ -6,6 +6,7 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
@@ -164,3 +165,19 @@ if __name__ == "__main__":
             model = fitted(kind)
             model.save(SAVED / f"{kind}.safetensors")
             (SAVED / f"{kind}.json").write_text(json.dumps(scores(model, kind).tolist()) + "\n")
+
+
+@pytest.mark.parametrize("columns", [["size", "word"], "size"])
+def test_a_function_of_data_frames_keeps_its_rows(tmp_path, columns):
+    def kernel(A, B):
+        a, b = (pd.DataFrame(rows)["size"].to_numpy() for rows in (A, B))
+        return np.exp(-(np.subtract.outer(a, b) ** 2))
+
+    rows = pd.DataFrame({"size": [0.0, 0.5, 2.0, 3.0], "word": list("abcd")})[columns]
+    model = gpukernel.SVC(kernel=kernel).fit(rows, [0, 0, 1, 1])
+    model.save(tmp_path / "model")
+
+    loaded = gpukernel.load(tmp_path / "model", kernel=kernel)
+
+    assert loaded.support_vectors_.equals(model.support_vectors_.reset_index(drop=True))
+    assert (loaded.decision_function(rows) == model.decision_function(rows)).all()

@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,11 @@ class Packer:
             nodes = [[node, label] for node, label in value.nodes(data="label")]
             shape = [value.is_directed(), value.is_multigraph()]
             return {"graph": self.pack([*shape, nodes, list(map(list, value.edges()))], name)}
+        pandas = sys.modules.get("pandas")  # Such rows are kept for a user's own kernel function.
+        if pandas and isinstance(value, pandas.Series):
+            return {"series": self.pack([value.to_numpy(), value.name], name)}
+        if pandas and isinstance(value, pandas.DataFrame):
+            return {"frame": self.pack([column for _, column in value.items()], name)}
         raise TypeError(f"A model file cannot hold {name}, which is a {type(value).__name__}.")
 
     def _array(self, array: np.ndarray, name: str) -> Any:
@@ -128,6 +134,11 @@ class Unpacker:
                 return self.records[body[0]](**{k: self.unpack(v) for k, v in body[1].items()})
             case "graph":
                 return _graph(*self.unpack(body))
+            case "series":
+                values, name = self.unpack(body)
+                return import_module("pandas").Series(values, name=name)
+            case "frame":
+                return import_module("pandas").concat(self.unpack(body), axis=1)
         raise ValueError(f"unknown tag {tag!r}")
 
 
