@@ -3,18 +3,19 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
-import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from sklearn import svm
-from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import dump_svmlight_file
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, StandardScaler
 
 import gpukernel
 from gpukernel import cli
-from gpukernel.io import scaling
-from gpukernel.io.rescaling import Rescaler
 
 
 @pytest.fixture
@@ -105,13 +106,43 @@ def test_bad_input(options, message, table, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("method", ["auto", "standard", "minmax"])
-@pytest.mark.parametrize("density", [0.2, 1.0])
-def test_a_fold_is_scaled_as_if_from_its_raw_rows(method, density):
-    raw = sp.random_array((60, 4), density=density, rng=np.random.default_rng(0)).toarray() * 9
-    whole, own = (scaling.learn(X, method, non_negative=False) for X in (raw, raw[:40]))
-    X = np.c_[whole.apply(raw), np.arange(60)]
-    rescaler = Rescaler(whole.method, 4).fit(X[:40])
-    wanted = np.c_[own.apply(raw), np.arange(60)]
-    assert_allclose(rescaler.transform(X), wanted, atol=1e-12)
-    assert_allclose(rescaler.transform(sp.csr_matrix(X)).toarray(), wanted, atol=1e-12)
+def score_of_one_cell(capsys, path, *options):
+    fixed = "--task", "svr", "--epsilon", 0.1, "--tol", 1e-8, "--grid", "C=3", "--folds", 3
+    return tune(capsys, path, *fixed, *options)["best_score"]
+
+
+def libsvm_score(encoder, X, y, gamma):
+    model = make_pipeline(encoder, svm.SVR(C=3, gamma=gamma, tol=1e-8))
+    return cross_val_score(model, X, y, cv=KFold(3, shuffle=True, random_state=0)).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "gamma"),
+    [([], "scale"), (["--scale", "none"], "scale"), (["--kernel", "RBF(0.3).on(range(9))"], 0.3)],
+)
+def test_a_fold_learns_medians_and_categories_from_its_own_rows(options, gamma, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    size, colour = rng.lognormal(size=36), [*"abcdef", *rng.choice(["red", "blue"], 30)]
+    y = np.log(size) + rng.normal(size=36) / 3
+    frame = pd.DataFrame({"size": np.where(rng.random(36) < 0.3, np.nan, size), "colour": colour})
+    unlabelled = pd.DataFrame({"size": [99.0], "colour": ["green"]})
+    pd.concat([unlabelled, frame.assign(y=y)]).to_csv(tmp_path / "rows.csv", index=False)
+    scaler = "passthrough" if "none" in options else StandardScaler()
+    encoder = make_column_transformer(
+        (make_pipeline(SimpleImputer(strategy="median"), scaler), ["size"]),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), ["colour"]),
+    )
+
+    found = score_of_one_cell(capsys, tmp_path / "rows.csv", *options)
+
+    assert found == pytest.approx(libsvm_score(encoder, frame, y, gamma), abs=1e-5)
+
+
+def test_a_fold_of_a_sparse_file_learns_its_own_scaling(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    X, y = rng.lognormal(size=(45, 4)) * (rng.random((45, 4)) < 0.3), rng.normal(size=45)
+    dump_svmlight_file(X, y, str(tmp_path / "rows.svm"))
+
+    found = score_of_one_cell(capsys, tmp_path / "rows.svm")
+
+    assert found == pytest.approx(libsvm_score(MaxAbsScaler(), X, y, "scale"), abs=1e-5)

@@ -65,7 +65,7 @@ def _prepare(args: argparse.Namespace, more_outputs: Mapping[str, Path | None]) 
     estimator = estimators.build(args)
 
     start = time.perf_counter()
-    train = load_training_set(args, estimator.kernel, predicts(estimator))
+    train = _load_training_set(args, choices_of(args, estimator))
     console.notes(train.notes)
     job = Job(args, estimator, train)
     if args.test is not None:
@@ -76,24 +76,28 @@ def _prepare(args: argparse.Namespace, more_outputs: Mapping[str, Path | None]) 
     return job
 
 
-def load_training_set(args: argparse.Namespace, kernel: Any, prediction: str) -> TrainingSet:
-    """Read DATA and learn its preprocessing, for `kernel` and as in `Choices.predicts`."""
-    choices = Choices(
-        predicts=prediction,
+def choices_of(args: argparse.Namespace, estimator: Any) -> Choices:
+    """What the options and the kernel ask of the preprocessing."""
+    return Choices(
+        predicts=predicts(estimator),
         target=args.target,
         drop=args.drop or (),
         keep=args.keep or (),
         categorical=args.categorical or (),
         scale=args.scale,
         zero_based=args.zero_based,
-        kernel_input=getattr(kernel, "input", "vectors"),
-        non_negative=getattr(kernel, "non_negative", False),
+        kernel_input=getattr(estimator.kernel, "input", "vectors"),
+        non_negative=getattr(estimator.kernel, "non_negative", False),
     )
-    named = [args.target or "", *choices.drop, *choices.keep, *choices.categorical]
-    known = [name for name in named if name and not name.strip().isdecimal()]
+
+
+def _load_training_set(args: argparse.Namespace, choices: Choices) -> TrainingSet:
     large = mapped.open_large(args.data) if args.command == "train" else None
-    rows = large or sources.read(args.data, encoding=args.encoding, known=known or None)
-    return preprocessing.learn(rows, choices)
+    rows = large or sources.read(args.data, encoding=args.encoding, known=choices.known_names)
+    train = preprocessing.learn(rows, choices)
+    if args.command != "tune":  # Only its folds read them again.
+        train.rows = None
+    return train
 
 
 def _load_test_set(job: Job) -> TestSet:

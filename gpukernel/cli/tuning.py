@@ -14,8 +14,8 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 
-from gpukernel.cli.job import Job
-from gpukernel.io.rescaling import Rescaler
+from gpukernel.cli.job import Job, choices_of
+from gpukernel.io.folds import FoldEncoder, depends_on_rows
 from gpukernel.search.widening import WideningSearch, axes_for
 
 STEP = "model"
@@ -46,9 +46,10 @@ def search_for(job: Job, scoring: str) -> WideningSearch:
     model.set_params(**{k: v for k, v in quiet.items() if k in model.get_params()})
     _check_scoring(job, scoring)
     grid = _parsed(args, model) if args.grid else _chosen(job)
-    # The scaling was learned from every row, so each fold learns it again from its own.
-    if (scaling := getattr(train.preprocessing.encoder, "scaling", None)) is not None:
-        model = Pipeline([("scale", Rescaler(scaling.method, len(scaling.factor))), (STEP, model)])
+    if train.rows is not None and depends_on_rows(train.preprocessing.encoder):
+        aligned = not isinstance(model.kernel, str)
+        encoder = FoldEncoder(train.rows, choices_of(args, model), train.preprocessing, aligned)
+        model = Pipeline([("encode", encoder), (STEP, model)])
         grid = {f"{STEP}__{name}": values for name, values in grid.items()}
     return WideningSearch(
         model,
@@ -63,7 +64,10 @@ def search_for(job: Job, scoring: str) -> WideningSearch:
 
 def run(search: WideningSearch, job: Job) -> tuple[dict[str, Any], int]:
     """The results, under the estimator's own names for its parameters, and the best cell."""
-    results = dict(search.fit(job.train.X, job.train.y).cv_results_)
+    X, y = job.train.X, np.asarray(job.train.y)
+    if isinstance(search.estimator, Pipeline):  # Its `FoldEncoder` holds the rows.
+        X = np.arange(len(y))[:, None]
+    results = dict(search.fit(X, y).cv_results_)
     results["params"] = [
         {name.removeprefix(f"{STEP}__"): value for name, value in cell.items()}
         for cell in results["params"]

@@ -37,6 +37,12 @@ class TableEncoder:
         return len(self.numeric) + sum(len(plan.categories) for plan in self.categorical)
 
     @property
+    def features(self) -> list[tuple[str, str | None]]:
+        """The column behind each feature and, for an indicator, its category."""
+        indicators = [(plan.name, kind) for plan in self.categorical for kind in plan.categories]
+        return [*((plan.name, None) for plan in self.numeric), *indicators]
+
+    @property
     def sparse(self) -> bool:
         return self.width - len(self.numeric) > MAX_DENSE_INDICATORS
 

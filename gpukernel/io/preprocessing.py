@@ -31,6 +31,12 @@ class Choices:
     kernel_input: str = "vectors"
     non_negative: bool = False
 
+    @property
+    def known_names(self) -> list[str] | None:
+        """The names that the table's header must have, if the user gave any."""
+        named = self.target or "", *self.drop, *self.keep, *self.categorical
+        return [name for name in named if name and not name.strip().isdecimal()] or None
+
 
 @dataclass
 class Preprocessing:
@@ -51,12 +57,16 @@ class Preprocessing:
 
 @dataclass
 class TrainingSet:
-    """An estimator's input, with what was learned on the way and what the user should hear."""
+    """An estimator's input, with what was learned on the way and what the user should hear.
+
+    `rows` are those behind X, which leaves out any without a target.
+    """
 
     X: Any
     y: np.ndarray | None
     preprocessing: Preprocessing
     notes: list[str]
+    rows: Rows | None
 
 
 def learn(rows: Rows, choices: Choices) -> TrainingSet:
@@ -97,7 +107,7 @@ def learn(rows: Rows, choices: Choices) -> TrainingSet:
     else:
         encoder, X = _learn_table(rows, choices, name, left_out, notes, tally)
     learned = Preprocessing(encoder, name, classes, left_out)
-    return TrainingSet(X, y, learned, notes + tallied(tally))
+    return TrainingSet(X, y, learned, notes + tallied(tally), rows)
 
 
 def tallied(tally: Counter[str], most: int = 10) -> list[str]:
