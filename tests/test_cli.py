@@ -201,6 +201,7 @@ def test_a_bad_config_is_refused(run, text, message):
         ("train circles --device tpu", "tpu"),
         ("train circles --task one-class --test circles", "neither 1, for an inlier, nor -1"),
         ("predict m rows.svm --device tpu", "tpu"),
+        ("train flowers.csv --drop height,colour", "one column at a time"),
         ("train rows.svm --drop 2", "rows.svm is no table"),
         ("train flowers.csv --model ./flowers.csv", "would overwrite an input"),
         ("train flowers.csv --model rows.svm", "exists and is not a model"),

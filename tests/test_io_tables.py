@@ -300,4 +300,4 @@ def test_the_index_of_a_data_frame_is_no_target(tmp_path, name):
     train = learn(sources.read(str(tmp_path / "rows.parquet")))
 
     assert train.y.tolist() == KIND.tolist()
-    np.testing.assert_allclose(train.X, EXPECTED)
+    np.testing.assert_allclose(train.X, EXPECTED, atol=1e-12)

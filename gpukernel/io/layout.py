@@ -10,16 +10,23 @@ from gpukernel.io import cells
 from gpukernel.io.rows import Column, Rows, placeholder, widen
 
 
-def choose(rows: Rows, wanted: str, option: str) -> str:
-    """Return the name of the column that the user called `wanted`: a name, or a number from 1."""
+def choose(rows: Rows, wanted: Sequence[str], option: str) -> list[str]:
+    """Return the names of the columns that the user called by a name, or a number from 1."""
     names = [column.name for column in rows.columns or ()]
     by_key = {str(position): name for position, name in enumerate(names, 1)}
     by_key |= {cells.name_key(name): name for name in names}
-    if (key := cells.name_key(wanted)) in by_key:
-        return by_key[key]
-    close = get_close_matches(key, by_key, n=1)
-    hint = f"Did you mean {cells.quote(by_key[close[0]])}?" if close else f"It has {listed(names)}."
-    raise ValueError(f"{option}: {rows.origin.source} has no column {cells.quote(wanted)}. {hint}")
+    for word in wanted:
+        if (key := cells.name_key(word)) in by_key:
+            continue
+        if "," in key and all(part.strip() in by_key for part in key.split(",")):
+            hint = "Name one column at a time."
+        elif close := get_close_matches(key, by_key, n=1):
+            hint = f"Did you mean {cells.quote(by_key[close[0]])}?"
+        else:
+            hint = f"It has {listed(names)}."
+        source = rows.origin.source
+        raise ValueError(f"{option}: {source} has no column {cells.quote(word)}. {hint}")
+    return [by_key[cells.name_key(word)] for word in wanted]
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

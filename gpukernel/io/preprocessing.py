@@ -120,7 +120,7 @@ def tallied(tally: Counter[str], most: int = 10) -> list[str]:
 
 def _chosen(rows: Rows, wanted: Sequence[str], option: str) -> list[str]:
     if rows.columns is not None:
-        return [layout.choose(rows, name, option) for name in wanted]
+        return layout.choose(rows, wanted, option)
     if any(cells.name_key(name) != "label" for name in wanted):
         raise ValueError(f"{option} names a table's column, but {rows.origin.source} is no table.")
     return ["label"] if wanted else []
