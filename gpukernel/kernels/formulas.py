@@ -68,9 +68,14 @@ def gaussian_gamma(link: Link) -> float:
     return link.scale**2 * math.log(2) / 2
 
 
+def decay(values: torch.Tensor, rate: float) -> torch.Tensor:
+    """exp(-rate values), by way of torch's exp2, which can be twice as quick as its exp."""
+    return (values * (-rate / math.log(2))).exp2_()
+
+
 def evaluate_link(link: Link, pair: Pair) -> torch.Tensor:
     if link.stationary:
-        return (pair.squared_distances * -gaussian_gamma(link)).exp_()
+        return decay(pair.squared_distances, gaussian_gamma(link))
     return link.finish(pair.dots * link.scale**2 + 2 * link.constant, torch)
 
 

@@ -83,9 +83,12 @@ class Pair:
     @cached_property
     def squared_distances(self) -> torch.Tensor:
         """|x - z|^2, from the dot products, and again from the differences where those cancel."""
-        total = self.squared_norms[0] + self.squared_norms[1]
-        result = torch.sub(total, self.dots, alpha=2)
-        rows, columns = torch.ge(result, total.mul_(CLOSE)).logical_not_().nonzero(as_tuple=True)
+        down, across = self.squared_norms
+        result = (down + across).sub_(self.dots, alpha=2)
+        # Close rows have nearly equal norms, so a row's least entry tells whether it has any.
+        (near,) = (~(result.amin(dim=1) >= 3 * CLOSE * down[:, 0])).nonzero(as_tuple=True)
+        rows, columns = (~(result[near] >= CLOSE * (down[near] + across))).nonzero(as_tuple=True)
+        rows = near[rows]
         if not self.sparse and 8 * len(rows) > result.numel():
             exact = "donot_use_mm_for_euclid_dist"
             return torch.cdist(self.left, self.right, compute_mode=exact).square_()

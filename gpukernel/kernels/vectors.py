@@ -11,7 +11,7 @@ from scipy import special
 
 from gpukernel.kernels import algebra, matrices
 from gpukernel.kernels.base import Kernel, Valid
-from gpukernel.kernels.formulas import Formula, Linked
+from gpukernel.kernels.formulas import Formula, Linked, decay
 from gpukernel.kernels.pairs import Pair
 from gpukernel.kernels.sources import Source
 from gpukernel.ops import Link, Matrix
@@ -95,7 +95,7 @@ class Laplacian(Valid):
         self._require("gamma")
 
     def evaluate(self, pair: Pair) -> torch.Tensor:
-        return (pair.summed(_gap) * -self.gamma).exp_()
+        return decay(pair.summed(_gap), self.gamma)
 
 
 @dataclass(eq=False, repr=False)
@@ -119,18 +119,19 @@ class Matern(Valid):
         return Link.gaussian(gamma) if self.nu == math.inf else None
 
     def evaluate(self, pair: Pair) -> torch.Tensor:
-        nu = self.nu
-        t = pair.distances * (math.sqrt(2 * nu) / self.length_scale)
-        if nu in (0.5, 1.5, 2.5):
-            decay = t.neg().exp_()
+        nu, distances = self.nu, pair.distances
+        rate = math.sqrt(2 * nu) / self.length_scale
+        if nu in (0.5, 1.5, 2.5):  # exp(-t) times 1, 1 + t or 1 + t + t^2 / 3.
+            values = decay(distances, rate)
             if nu == 2.5:
-                t = torch.addcmul(t, t, t, value=1 / 3)
-            return decay if nu == 0.5 else torch.addcmul(decay, decay, t)
-        r = matrices.host(t).clip(max=1e4)  # torch has no Bessel function of any order.
+                distances = torch.addcmul(distances, distances, distances, value=rate / 3)
+            return values if nu == 0.5 else values.addcmul_(values, distances, value=rate)
+        # torch has no Bessel function of any order. SciPy's fails far past where k is 0.
+        r = matrices.host(distances * rate).clip(max=1e4)
         with np.errstate(divide="ignore", invalid="ignore"):
             logs = math.log(2) - special.gammaln(nu) + nu * np.log(r / 2) - r
             logs += np.log(special.kve(nu, r))
-        return torch.as_tensor(np.exp(np.fmin(logs, 0)), device=t.device)
+        return torch.as_tensor(np.exp(np.fmin(logs, 0)), device=pair.device)
 
 
 def _on_circles(X: Matrix, period: float) -> Matrix:
@@ -190,7 +191,7 @@ class Chi2(_OnHistograms):
         self._require("gamma")
 
     def evaluate(self, pair: Pair) -> torch.Tensor:
-        return (pair.summed(_chi2) * -self.gamma).exp_()
+        return decay(pair.summed(_chi2), self.gamma)
 
 
 @dataclass(eq=False, repr=False)
