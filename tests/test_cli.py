@@ -193,6 +193,7 @@ def test_a_bad_config_is_refused(run, text, message):
     ("command", "message"),
     [
         ("train nothing.csv", "neither a file nor a built-in"),
+        ("train circles -g 2", "-g 2. See 'gpukernel train --help'"),
         ("train diabetes", "--task svr"),
         ("train circles -C 0", "expected a number above 0"),
         ("train circles --nu 0.5", "--nu does not apply to --task svc"),
@@ -278,3 +279,9 @@ def test_help_has_examples_and_imports_nothing_slow(command):
 
     assert "examples:\n  " in result.stdout
     assert not imported & {"numpy", "torch", "sklearn"}
+
+
+def test_a_setting_that_the_kernel_ignores_gets_a_note(capsys):
+    assert main(["train", "circles", "--degree", "2", "--gamma", "1", "--quiet"]) == 0
+    notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note")]
+    assert notes == ["note: --degree has no effect on --kernel rbf."]

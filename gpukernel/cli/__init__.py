@@ -96,7 +96,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
 
-    args = parser.parse_args(argv or ["--help"])
+    args, unknown = parser.parse_known_args(argv or ["--help"])
+    if unknown:  # argparse would point to the main help, which lists none of the options.
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     if getattr(args, "takes_config", False) and config.is_config(args.data):
         return config.apply(commands.choices[args.command], argv[1:], args)
     return args

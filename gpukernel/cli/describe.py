@@ -13,12 +13,7 @@ from gpukernel.io.encoders import IndexEncoder, ItemEncoder
 from gpukernel.io.layout import listed
 from gpukernel.io.predictor import Predictor
 from gpukernel.io.preprocessing import Preprocessing
-
-_KERNEL_SETTINGS = {
-    "rbf": ("gamma",),
-    "poly": ("degree", "gamma", "coef0"),
-    "sigmoid": ("gamma", "coef0"),
-}
+from gpukernel.kernels.catalogue import SETTINGS
 
 
 def model(predictor: Predictor) -> tuple[Lines, dict[str, Any]]:
@@ -27,15 +22,14 @@ def model(predictor: Predictor) -> tuple[Lines, dict[str, Any]]:
     params = estimator.get_params(deep=False) | {"gamma": getattr(estimator, "gamma_", None)}
     kernel = params["kernel"]
     names = ["C", "nu", "epsilon", "alpha", "class_weight", "probability"]
-    names += _KERNEL_SETTINGS.get(str(kernel), ())
+    names += SETTINGS.get(str(kernel), ())
     values = {name: _plain(params.get(name)) for name in names}
     settings = {k: v for k, v in values.items() if v is not None and v is not False}
-    vectors = estimator.support_vectors_
     facts |= {
         "estimator": type(estimator).__name__,
         "kernel": str(kernel),
         "params": settings,
-        "support_vectors": len(vectors) if isinstance(vectors, list) else vectors.shape[0],
+        "support_vectors": len(estimator.support_),
         "kkt_gap": _plain(getattr(estimator, "kkt_gap_", None)),
         "dual_objective": _plain(getattr(estimator, "dual_objective_", None)),
         "converged": bool(estimator.fit_status_ == 0),

@@ -6,26 +6,25 @@ from typing import Any
 import numpy as np
 
 import gpukernel
-from gpukernel.cli import torchrun
+from gpukernel import kernels
+from gpukernel.cli import console, torchrun
 from gpukernel.cli.options import TASKS, keyword
+from gpukernel.kernels.catalogue import SETTINGS
 
-_NAMES = {name: name for name in ("linear", "poly", "rbf", "sigmoid")}
-_NAMES |= {"polynomial": "poly", "gaussian": "rbf"}
-_OF_NAMED_KERNELS = ("gamma", "degree", "coef0")
+_NAMES = {name: name for name in SETTINGS} | {"polynomial": "poly", "gaussian": "rbf"}
+OF_NAMED_KERNELS = ("gamma", "degree", "coef0")
 
 # Each option, and the estimator's name for it.
 _PARAMETERS = {
     **{name: name for name in ("C", "nu", "epsilon", "alpha", "class_weight", "probability")},
     **{name: name for name in ("tol", "device", "cache_size", "max_time", "checkpoint")},
-    **{name: name for name in _OF_NAMED_KERNELS},
+    **{name: name for name in OF_NAMED_KERNELS},
     "threads": "n_jobs",
 }
 
 
 def build(args: argparse.Namespace) -> Any:
-    """Return an unfitted estimator. An option that would have no effect is refused."""
-    if not hasattr(gpukernel, TASKS[args.task]):
-        raise ValueError(f"--task {args.task} is not available in this version.")
+    """Return an unfitted estimator. An option that would have no effect is refused or noted."""
     kernel = parse_kernel(args.kernel)
     estimator = getattr(gpukernel, TASKS[args.task])(kernel=kernel)
     accepted = estimator.get_params(deep=False)
@@ -39,11 +38,15 @@ def build(args: argparse.Namespace) -> Any:
         flag = "-C" if option == "C" else f"--{option.replace('_', '-')}"
         if name not in accepted:
             raise ValueError(f"{flag} does not apply to --task {args.task}.")
-        if name in _OF_NAMED_KERNELS and not isinstance(kernel, str):
+        if name in OF_NAMED_KERNELS and not isinstance(kernel, str):
             raise ValueError(
                 f"{flag} does not apply to --kernel {args.kernel!r}. Set it inside the "
                 'expression, as in "Laplacian(gamma=0.5)".'
             )
+        # No error, since a flag may change a config's kernel. A grid may change it too.
+        idle = name in OF_NAMED_KERNELS and name not in SETTINGS[kernel]
+        if idle and not getattr(args, "grid", None):
+            console.notes([f"{flag} has no effect on --kernel {kernel}."])
         params[name] = str(value) if option == "checkpoint" else value
     return estimator.set_params(**params)
 
@@ -52,8 +55,6 @@ def parse_kernel(text: str) -> Any:
     """Return scikit-learn's name for a kernel, or the kernel that an expression describes."""
     if keyword(text) in _NAMES:
         return _NAMES[keyword(text)]
-    from gpukernel import kernels
-
     return kernels.parse(text)
 
 

@@ -14,8 +14,10 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 
+from gpukernel.cli.estimator import OF_NAMED_KERNELS
 from gpukernel.cli.job import Job, choices_of
 from gpukernel.io.folds import FoldEncoder, depends_on_rows
+from gpukernel.kernels.catalogue import SETTINGS
 from gpukernel.search.widening import WideningSearch, axes_for
 
 STEP = "model"
@@ -129,12 +131,8 @@ def _parsed(args: argparse.Namespace, model: Any) -> dict[str, list[Any]]:
     if (cells := math.prod(map(len, grid.values()))) > MOST_CELLS or not cells:
         raise ValueError(f"The grid has {cells:,} cells. It needs from 1 to {MOST_CELLS:,}.")
     kernels = grid.get("kernel", [model.kernel])
-    for name, users in (
-        ("gamma", "rbf poly sigmoid"),
-        ("coef0", "poly sigmoid"),
-        ("degree", "poly"),
-    ):
-        if name in grid and not any(kernel in users.split() for kernel in kernels):
+    for name in OF_NAMED_KERNELS:
+        if name in grid and not any(name in SETTINGS.get(str(kernel), ()) for kernel in kernels):
             raise ValueError(
                 f"--grid {name} has no effect on --kernel {args.kernel!r}. A parameter inside an "
                 "expression is named as in kernel__gamma."

@@ -10,6 +10,7 @@ from gpukernel.io import cells, libsvm, ranges
 from gpukernel.io.encoders import IndexEncoder, ItemEncoder, TableEncoder
 from gpukernel.io.layout import listed
 from gpukernel.io.predictor import Predictor
+from gpukernel.kernels.catalogue import SETTINGS
 
 SVM_TYPES = {
     "SVC": "c_svc",
@@ -18,13 +19,8 @@ SVM_TYPES = {
     "NuSVR": "nu_svr",
     "OneClassSVM": "one_class",
 }
-# For each of scikit-learn's kernels, LIBSVM's name and the settings that it writes.
-KERNEL_TYPES = {
-    "linear": ("linear", ()),
-    "poly": ("polynomial", ("degree", "gamma", "coef0")),
-    "rbf": ("rbf", ("gamma",)),
-    "sigmoid": ("sigmoid", ("gamma", "coef0")),
-}
+# LIBSVM's name for each of its kernels.
+KERNEL_TYPES = {name: name for name in SETTINGS} | {"poly": "polynomial"}
 
 
 def render(model: Predictor) -> tuple[str, str | None]:
@@ -41,7 +37,7 @@ def render(model: Predictor) -> tuple[str, str | None]:
     if encoder.scaling and first_index == 0:
         raise _cannot_hold("a scaling of indices that start at 0, since svm-scale starts at 1")
 
-    kernel_type, names = KERNEL_TYPES[estimator.kernel]
+    kernel_type, names = KERNEL_TYPES[estimator.kernel], SETTINGS[estimator.kernel]
     settings = estimator.get_params(deep=False) | {"gamma": estimator.gamma_}
     classes = getattr(estimator, "classes_", None)
     count = 2 if classes is None else len(classes)

@@ -18,6 +18,7 @@ from gpukernel.io.preprocessing import Preprocessing
 from gpukernel.io.rows import concatenate, widen
 from gpukernel.io.targets import Classes
 from gpukernel.io.text import open_lines
+from gpukernel.kernels.catalogue import SETTINGS
 
 _TOL = 1e-8  # It bounds the error of decision values, which LIBSVM computes in float64.
 _KEYS = {"svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv", "rho"}
@@ -72,9 +73,9 @@ def read(path: Path, range_file: Path | None = None) -> Predictor:
         rho = header.numbers("rho", count * (count - 1) // 2)
         coefficients, vectors = _read_vectors(header, lines, count - 1)
 
-    kernel = header.choice("kernel_type", {word: name for name, (word, _) in KERNEL_TYPES.items()})
+    kernel = header.choice("kernel_type", {word: name for name, word in KERNEL_TYPES.items()})
     params: dict[str, Any] = {"kernel": kernel, "tol": _TOL}
-    for name in KERNEL_TYPES[kernel][1]:
+    for name in SETTINGS[kernel]:
         parse = header.integers if name == "degree" else header.numbers
         params[name] = parse(name, 1, -math.inf if name == "coef0" else 0).item()
 

@@ -29,7 +29,7 @@ def load(path: str | Path, *, device: str | None = None, kernel: Any = None) -> 
     """
     ops.choose(device, None, n_jobs=None, entries=0)  # Refuses a device that this machine lacks.
     saved = storage.read(path, RECORDS, kernel=kernel)
-    if saved.estimator not in ESTIMATORS or not hasattr(gpukernel, saved.estimator):
+    if saved.estimator not in ESTIMATORS:
         raise ValueError(f"{path} holds a {saved.estimator!r}, which this gpukernel does not have.")
     params = saved.params | {"device": device}
     try:

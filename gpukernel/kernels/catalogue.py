@@ -21,6 +21,13 @@ CLASSES: dict[str, type] = {
         *(rules.OnColumns, generative.Mixture, generative.Fisher, Density),
     )
 }
+# The kernels that an estimator takes by name, and which of its parameters each one reads.
+SETTINGS: dict[str, tuple[str, ...]] = {
+    "linear": (),
+    "poly": ("degree", "gamma", "coef0"),
+    "rbf": ("gamma",),
+    "sigmoid": ("gamma", "coef0"),
+}
 _BY_SPELLING = {name.lower(): kind for name, kind in CLASSES.items()}
 _NEED_PYTHON = "mapped", "scaled", "custom"
 
