@@ -13,6 +13,7 @@ import numpy as np
 
 from gpukernel.cli import console, describe, outputs, torchrun
 from gpukernel.cli import estimator as estimators
+from gpukernel.estimators.inputs import row_count
 from gpukernel.io import cells, mapped, preprocessing, scores, sources
 from gpukernel.io.predictor import Predictor, predicts
 from gpukernel.io.preprocessing import Choices, TrainingSet
@@ -149,8 +150,7 @@ def test(job: Job, model: Predictor) -> dict[str, float | None] | None:
 def report(job: Job, model: Predictor) -> tuple[console.Lines, dict[str, Any]]:
     """Test the model, and return `train`'s report for `console.show`."""
     result = test(job, model)
-    X = job.train.X
-    rows = len(X) if isinstance(X, list) else X.shape[0]
+    rows = row_count(job.train.X)
     lines, facts = describe.model(model)
     lines.insert(0, ("Data", f"{job.args.data}, {rows:,} rows"))
     facts |= {"rows": rows, "seconds": job.seconds, "peak_mb": describe.peak_mb()}

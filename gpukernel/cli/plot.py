@@ -34,15 +34,12 @@ def run(args: argparse.Namespace) -> None:
 
     from gpukernel.cli import describe
     from gpukernel.io import preprocessing, sources
-    from gpukernel.io.encoders import IndexEncoder
     from gpukernel.io.loading import load_predictor
     from gpukernel.plot import boundary, formula, lift, scene
 
     height = None if args.height is None else formula.parse(args.height)
-    model = load_predictor(args.model, device=args.device)
+    model = load_predictor(args.model, device=args.device, zero_based=args.zero_based)
     learned = model.preprocessing
-    if args.zero_based and isinstance(learned.encoder, IndexEncoder):
-        learned.encoder.first_index = 0
     rows = sources.read(args.data, encoding=args.encoding, known=learned.known_names, held_out=True)
     tally: Counter[str] = Counter()
     view = scene.Scene(model, *learned.encoder.encode(rows, tally))

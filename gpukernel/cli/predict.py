@@ -39,10 +39,15 @@ def run(args: argparse.Namespace) -> None:
 
     from gpukernel.cli import describe
     from gpukernel.io import preprocessing, scores, sources
+    from gpukernel.io.loading import load_predictor
     from gpukernel.io.predictions import PredictionWriter
     from gpukernel.io.predictor import predicts
 
-    model = _load(args)
+    model = load_predictor(args.model, device=args.device, zero_based=args.zero_based)
+    if args.proba and not hasattr(model.estimator, "predict_proba"):
+        raise ValueError(
+            f"--proba needs a classifier trained with --probability, unlike {args.model}."
+        )
     learned = model.preprocessing
     score = scores.new_score(predicts(model.estimator), learned.classes)
     tally: Counter[str] = Counter()
@@ -72,21 +77,6 @@ def run(args: argparse.Namespace) -> None:
         console.show(lines, facts, as_json=args.json)
     elif score.rows:
         console.tell(f"Test: {lines[-1][1]}")
-
-
-def _load(args: argparse.Namespace) -> Any:
-    from gpukernel.io.encoders import IndexEncoder
-    from gpukernel.io.loading import load_predictor
-
-    model = load_predictor(args.model, device=args.device)
-    if args.proba and not hasattr(model.estimator, "predict_proba"):
-        raise ValueError(
-            f"--proba needs a classifier trained with --probability, unlike {args.model}."
-        )
-    encoder = model.preprocessing.encoder
-    if args.zero_based and isinstance(encoder, IndexEncoder):
-        encoder.first_index = 0
-    return model
 
 
 @contextmanager

@@ -38,6 +38,11 @@ def item_bytes(X: Any) -> int:
     return 4 if getattr(X, "dtype", None) in (np.dtype("float32"), torch.float32) else 8
 
 
+def rows_at_once(width: int, device: ops.Ops) -> int:
+    """How many rows to map at a time, allowing for eight float64 temporaries of this width."""
+    return max(1, device.chunk_bytes // (64 * width))
+
+
 def dense_rows(X: Any, part: slice, device: ops.Ops) -> torch.Tensor:
     """Some rows in float64, on the device."""
     rows = X[part].toarray() if sp.issparse(X) else X[part]
@@ -105,12 +110,10 @@ class FeatureMap(
             result: Any = torch.empty(shape, dtype=getattr(torch, kind), device=X.device)
         else:
             result = np.empty(shape, kind)
-        out, mapper = (
-            result if torch.is_tensor(X) else torch.from_numpy(result),
-            self._mapper(X, device),
-        )
+        out = result if torch.is_tensor(X) else torch.from_numpy(result)
+        mapper = self._mapper(X, device)
         width = shape[1] + (0 if sp.issparse(X) else getattr(self, "n_features_in_", 0))
-        step = max(1, device.chunk_bytes // (64 * width))
+        step = rows_at_once(width, device)
         for first in range(0, len(out), step):
             part = slice(first, first + step)
             out[part] = mapper(part)

@@ -17,7 +17,14 @@ from sklearn.utils._param_validation import Interval
 
 from gpukernel import ops
 from gpukernel.estimators.base import NOT_NEGATIVE
-from gpukernel.features.base import FeatureMap, Mapper, count_in_words, dense_rows, item_bytes
+from gpukernel.features.base import (
+    FeatureMap,
+    Mapper,
+    count_in_words,
+    dense_rows,
+    item_bytes,
+    rows_at_once,
+)
 
 MOST_DEGREE = 1000
 PLAN_BYTES = 48  # For each monomial on the way: its `Level`, and one row's temporaries.
@@ -117,7 +124,7 @@ class SeriesMap(FeatureMap):
         values, columns = np.empty(starts[-1], X.dtype), np.empty(starts[-1], index)
         for group, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
             levels, members = list(self._levels(length, device)), (groups == group).nonzero()[0]
-            step = max(1, device.chunk_bytes // (64 * (size + 1)))
+            step = rows_at_once(size + 1, device)
             for first in range(0, len(members), step):
                 rows = members[first : first + step, None]
                 source, target = X.indptr[rows] + np.arange(length), starts[rows] + np.arange(size)

@@ -17,8 +17,9 @@ from gpukernel.io.columns import Categorical, Numeric
 from gpukernel.io.layout import Layout
 from gpukernel.io.rows import Column, Rows, placeholder
 from gpukernel.io.scaling import Scaling
+from gpukernel.kernels.items import kind_of
 
-MAX_DENSE_INDICATORS = 256
+MAX_DENSE_INDICATORS = 256  # With more, rows are mostly zeros, and are kept sparse.
 
 Encoded = tuple[Any, Column | None]
 
@@ -49,9 +50,8 @@ class TableEncoder:
     def encode(self, rows: Rows, tally: Counter[str]) -> Encoded:
         used, target = self.layout.match(rows)
         if self.layout.named != rows.named:
-            tally["had their columns matched by position, since one file has no header"] += len(
-                rows
-            )
+            note = "had their columns matched by position, since one file has no header"
+            tally[note] += len(rows)
         columns = dict(zip(self.layout.used, used, strict=True))
         X = self.numbers(columns, len(rows), tally)
         return self.complete(X, columns, tally), target
@@ -89,9 +89,8 @@ def _indicators(plan: Categorical, column: Column, tally: Counter[str]) -> Any:
         example = f"{note}, such as {cells.quote(str(column.values[seen.argmin()]).strip())}"
         tally[next((key for key in tally if key.startswith(note)), example)] += int((~seen).sum())
     if found[0] == "" and plan.fill:
-        tally[f"had no {name}, and got the commonest, {cells.quote(plan.fill)}"] += int(
-            (codes == 0).sum()
-        )
+        note = f"had no {name}, and got the commonest, {cells.quote(plan.fill)}"
+        tally[note] += int((codes == 0).sum())
     entries = np.ones(seen.sum()), (np.flatnonzero(seen), places[seen])
     return sparse.csr_matrix(entries, shape=(len(places), len(known)))
 
@@ -182,13 +181,6 @@ class ItemEncoder:
         if not items or kind_of(items[0]) != self.kind:
             raise ValueError(f"{rows.origin.source} holds no {self.kind}, which the kernel takes.")
         return items, target
-
-
-def kind_of(item: Any) -> str:
-    """Name an item's kind as a kernel's `input` does."""
-    if isinstance(item, str):
-        return "strings"
-    return "sets" if isinstance(item, set | frozenset) else "graphs"
 
 
 Encoder = TableEncoder | IndexEncoder | ItemEncoder

@@ -1,5 +1,6 @@
 """Find the header among a table's first rows, under any title."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -32,7 +33,7 @@ def locate(
 
     def is_data(row: Record) -> bool:
         values = [cells.number(row[j], decimal_comma) for j in numeric if j < len(row)]
-        found = sum(value is not None and value == value for value in values)
+        found = len(_known(values))
         return 2 * len(row) > width and found > 0 and found >= values.count(None)
 
     def text_cells(row: Record) -> int:
@@ -64,9 +65,14 @@ def usual_width(sample: Sequence[Record]) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
+def _known(values: Sequence[float | None]) -> list[float]:
+    """The results of `cells.number` that are neither text nor missing."""
+    return [value for value in values if value is not None and not math.isnan(value)]
+
+
 def _mostly_numbers(rows: Sequence[Record], j: int, decimal_comma: bool) -> bool:
     values = [cells.number(row[j], decimal_comma) for row in rows[-20:]]
-    return sum(v is not None and v == v for v in values) >= max(1, values.count(None))
+    return len(_known(values)) >= max(1, values.count(None))
 
 
 def _recurs(row: Record, below: Sequence[Record], positions: Sequence[int]) -> bool:
@@ -84,7 +90,7 @@ def _numbers_are_names(
 ) -> bool:
     """Recognise headers such as '0,1,2,3', 'x,2,3' and '400,410,420,class'."""
     values = [cells.number(row[j], decimal_comma) for j in numeric if j < len(row)]
-    numbers = [value for value in values if value is not None and value == value]
+    numbers = _known(values)
     text = [j for j in set(range(len(row))) - set(numeric) if row[j].strip()]
     if _recurs(row, below, text):
         return False

@@ -5,6 +5,7 @@ from typing import Any
 
 import gpukernel
 from gpukernel import ops, storage
+from gpukernel.io.encoders import IndexEncoder
 from gpukernel.io.predictor import RECORDS, Predictor, bare
 
 ESTIMATORS = ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM", "KernelRidge")
@@ -39,7 +40,12 @@ def load(path: str | Path, *, device: str | None = None, kernel: Any = None) -> 
     return estimator if saved.preprocessing is None else Predictor(estimator, saved.preprocessing)
 
 
-def load_predictor(path: str | Path, *, device: str | None = None) -> Predictor:
-    """Load any model file as one that takes raw rows."""
+def load_predictor(
+    path: str | Path, *, device: str | None = None, zero_based: bool = False
+) -> Predictor:
+    """Load any model file as one that takes raw rows, with indices from 0 if `zero_based`."""
     model = load(path, device=device)
-    return model if isinstance(model, Predictor) else bare(model)
+    model = model if isinstance(model, Predictor) else bare(model)
+    if zero_based and isinstance(model.preprocessing.encoder, IndexEncoder):
+        model.preprocessing.encoder.first_index = 0
+    return model

@@ -12,7 +12,7 @@ from gpukernel.io.encoders import TableEncoder
 from gpukernel.io.rows import Column, Origin, Rows, placeholder
 from gpukernel.ops.lazy import LazyRows, take_rows
 
-SMALL_CELLS = 2**20
+SMALL_CELLS = 2**20  # Up to here a copy takes a few megabytes.
 
 
 class MappedColumn(Column):

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpukernel.io import cells, columns, layout, scaling, targets
-from gpukernel.io.encoders import Encoder, IndexEncoder, ItemEncoder, TableEncoder, kind_of
+from gpukernel.io.encoders import Encoder, IndexEncoder, ItemEncoder, TableEncoder
 from gpukernel.io.layout import Layout
 from gpukernel.io.mapped import MappedRows
 from gpukernel.io.rows import Column, Rows
 from gpukernel.io.targets import Classes
+from gpukernel.kernels.items import kind_of
 
 _EXAMPLE_KERNELS = {"strings": "Spectrum(5)", "graphs": "WeisfeilerLehman(3)"}
 
@@ -113,9 +114,9 @@ def learn(rows: Rows, choices: Choices) -> TrainingSet:
 def tallied(tally: Counter[str], most: int = 10) -> list[str]:
     """Write out what the encoders counted."""
     notes = [f"{count:,} row{'s' * (count > 1)} {what}." for what, count in tally.items()]
-    return notes[:most] + [f"There are {len(notes) - most:,} more such notes."] * (
-        len(notes) > most
-    )
+    if len(notes) > most:
+        notes[most:] = [f"There are {len(notes) - most:,} more such notes."]
+    return notes
 
 
 def _chosen(rows: Rows, wanted: Sequence[str], option: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from gpukernel.ops.lazy import pieces
 
@@ -76,8 +77,6 @@ def _moments(X: Any, first: Scaling) -> tuple[np.ndarray, np.ndarray]:
         mean = sum(first.apply(piece).sum(axis=0) for piece in pieces(X)) / len(X)
         squares = sum(np.square(first.apply(piece) - mean).sum(axis=0) for piece in pieces(X))
         return np.asarray(mean), np.sqrt(squares / len(X))
-    from sklearn.utils.sparsefuncs import mean_variance_axis
-
     mean, variance = mean_variance_axis(first.apply(X), axis=0)
     return mean, np.sqrt(variance)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukernel.io.layout import listed
 from gpukernel.io.rows import Column
-from gpukernel.io.targets import Classes
+from gpukernel.io.targets import MISSING, UNKNOWN, Classes
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Accuracy:
     def truth(self, target: Column, tally: Counter[str]) -> np.ndarray:
         """Return the class numbers, as `Classes.places` does."""
         truth = self.classes.places(target)
-        if unknown := int((truth == -2).sum()):
+        if unknown := int((truth == UNKNOWN).sum()):
             tally["had a label that training never saw, which counts as wrong"] += unknown
         return truth
 
@@ -32,7 +32,7 @@ class Accuracy:
             target.refuse(0, f"is none of the model's labels ({classes}), nor is any other")
 
     def add(self, truth: np.ndarray, predictions: np.ndarray) -> None:
-        self.rows += int((truth != -1).sum())
+        self.rows += int((truth != MISSING).sum())
         self.right += int((truth == self.classes.numbers(predictions)).sum())
 
     def result(self) -> dict[str, float | None]:
@@ -50,7 +50,7 @@ class Inliers(Accuracy):
         return self.classes.places(target)
 
     def check(self, truth: np.ndarray, target: Column) -> None:
-        if (truth == -2).any():
+        if (truth == UNKNOWN).any():
             target.refuse(
                 int(truth.argmin()), "is neither 1, for an inlier, nor -1, for an outlier"
             )
@@ -58,7 +58,7 @@ class Inliers(Accuracy):
 
     def add(self, truth: np.ndarray, predictions: np.ndarray) -> None:
         super().add(truth, predictions)
-        self.scorable &= not (truth == -2).any()
+        self.scorable &= not (truth == UNKNOWN).any()
         self.rows *= self.scorable
 
 

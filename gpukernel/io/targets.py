@@ -8,7 +8,8 @@ import numpy as np
 from gpukernel.io import cells
 from gpukernel.io.rows import Column
 
-MANY_CLASSES = 20
+MANY_CLASSES = 20  # With more, a target may well be a quantity or an identifier.
+MISSING, UNKNOWN = -1, -2  # In place of a class number.
 
 
 @dataclass
@@ -26,14 +27,14 @@ class Classes:
         return cls(values, [cells.spell(v) if numeric else str(v) for v in values.tolist()])
 
     def places(self, column: Column) -> np.ndarray:
-        """Return each row's class number: -1 for a missing label, and -2 for an unknown one."""
+        """Return each row's class number, or else MISSING or UNKNOWN."""
         known = {cells.category(str(v)): place for place, v in enumerate(self.values.tolist())}
         # An estimator fitted in Python may have classes that differ in letter case alone.
         exact = {label: place for place, label in enumerate(self.written)}
         written, codes = column.distinct
         keys = [cells.category(cell, column.decimal_comma) for cell in written]
         found = [
-            exact.get(cell.strip(), known.get(key, -2 if key else -1))
+            exact.get(cell.strip(), known.get(key, UNKNOWN if key else MISSING))
             for cell, key in zip(written, keys, strict=True)
         ]
         return np.array(found, dtype=np.intp)[codes]

@@ -178,7 +178,7 @@ class _OnHistograms(Valid):
 
 
 def _chi2(x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-    return (x - z).square_().div_(x + (z + 1e-300))
+    return (x - z).square_().div_(x + (z + 1e-300))  # So that 0 / 0 is 0.
 
 
 @dataclass(eq=False, repr=False)

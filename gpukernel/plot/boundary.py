@@ -113,10 +113,8 @@ def _curve(axes: Any, scene: Scene) -> None:
             axes.fill_between(x, *ends, color=canvas.COLOURS[1], alpha=0.2, label="tube")
         axes.set_ylabel(_target_name(scene))
     else:
-        shown, own = (
-            [1] if values.shape[1] == 2 else range(values.shape[1]),
-            scene.values_of(scene.X),
-        )
+        shown = [1] if values.shape[1] == 2 else range(values.shape[1])
+        own = scene.values_of(scene.X)
         for number in shown:
             axes.plot(x, values[:, number], color=canvas.colours(values.shape[1])[number], lw=1)
         heights = own[np.arange(len(own)), 1 if len(shown) == 1 else np.maximum(scene.truth, 0)]

@@ -16,9 +16,8 @@ def comparison(runs: list[Run], metric: str, verdict: str) -> Any:
     places = [place for place, run in enumerate(runs) if not run.skipped]
 
     left = np.zeros(len(done))
-    for step, colour in zip(
-        ("map", "fit", "predict"), canvas.COLOURS[1::-1] + canvas.COLOURS[2:3], strict=True
-    ):
+    blue, red, green = canvas.COLOURS[:3]
+    for step, colour in ("map", red), ("fit", blue), ("predict", green):
         seconds = [run.seconds[step] for run in done]
         bars = time.barh(places, seconds, 0.6, left, color=colour, label=step)
         left = left + seconds

@@ -11,6 +11,7 @@ from sklearn.utils import _safe_indexing
 from gpukernel.estimators.inputs import row_count
 from gpukernel.estimators.pairs import class_pairs
 from gpukernel.features import Nystroem
+from gpukernel.io.encoders import TableEncoder
 from gpukernel.io.predictor import Predictor, predicts
 from gpukernel.io.rows import Column
 from gpukernel.io.targets import Classes
@@ -86,9 +87,8 @@ class Scene:
 
     def _names(self) -> list[str]:
         encoder = self.model.preprocessing.encoder
-        if hasattr(encoder, "numeric") and hasattr(encoder, "categorical"):
-            indicators = [f"{p.name} = {c}" for p in encoder.categorical for c in p.categories]
-            return [*(plan.name for plan in encoder.numeric), *indicators]
+        if isinstance(encoder, TableEncoder):
+            return [name if kind is None else f"{name} = {kind}" for name, kind in encoder.features]
         numbered = [f"feature {k + 1}" for k in range(self.width)]
         return list(encoder.layout.used) if encoder.layout else numbered
 

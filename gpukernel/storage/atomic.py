@@ -1,11 +1,15 @@
 """Write a file so that a crash leaves the old one or the new one, never a part."""
 
+import glob
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+TOKEN_BYTES = 6
+LONGEST_NAME = 100  # Of the part that a draft keeps, since file systems limit the whole.
 
 
 @contextmanager
@@ -15,7 +19,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
         yield Path(path)
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(6)}.{target.name[-100:]}")
+    draft = target.with_name(f".{secrets.token_hex(TOKEN_BYTES)}.{target.name[-LONGEST_NAME:]}")
     try:
         draft.touch(exist_ok=False)
     except OSError as error:
@@ -28,4 +32,11 @@ def replacing(path: str | Path) -> Iterator[Path]:
             shutil.copymode(target, draft)
         draft.replace(target)
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what a process left if it was killed in the middle of `replacing`."""
+    target, token = path.resolve(), "[0-9a-f]" * 2 * TOKEN_BYTES
+    for draft in target.parent.glob(f".{token}.{glob.escape(target.name[-LONGEST_NAME:])}"):
         draft.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """A checkpoint on disk: one safetensors file of arrays, and the fit that they belong to."""
 
-import glob
 import json
 from pathlib import Path
 
@@ -8,8 +7,10 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from gpukernel.storage.atomic import replacing
+from gpukernel.storage.atomic import remove_drafts, replacing
 from gpukernel.storage.model_file import checksum
+
+__all__ = ["read", "remove_drafts", "write"]
 
 FORMAT = "gpukernel checkpoint 1"
 
@@ -46,10 +47,3 @@ def read(path: Path) -> tuple[Identity, Arrays] | None:
     if metadata.get("checksum") != checksum(text, arrays):
         raise refusal
     return json.loads(text), arrays
-
-
-def remove_drafts(path: Path) -> None:
-    """Remove what a process left if it was killed in the middle of `write`."""
-    target = path.resolve()
-    for draft in target.parent.glob(f".{'[0-9a-f]' * 12}.{glob.escape(target.name[-100:])}"):
-        draft.unlink(missing_ok=True)

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
+from sklearn.utils.validation import check_is_fitted
 
 import gpukernel
+from gpukernel import kernels
 from gpukernel.storage.atomic import replacing
 from gpukernel.storage.values import Packer, Unpacker
 
@@ -46,8 +48,6 @@ def assemble(kind: type, params: Mapping[str, Any], fitted: Mapping[str, Any]) -
 
 def save(estimator: Any, path: str | Path, *, preprocessing: Any = None) -> None:
     """Write a fitted estimator atomically. `preprocessing` is a dataclass to keep beside it."""
-    from sklearn.utils.validation import check_is_fitted
-
     check_is_fitted(estimator)
     packer = Packer()
     params = estimator.get_params(deep=False) | {"device": None}
@@ -158,8 +158,6 @@ def checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
 def _pack_kernel(kernel: Any, packer: Packer) -> dict[str, Any]:
     if isinstance(kernel, str):
         return {"stored": kernel}
-    from gpukernel import kernels
-
     if not isinstance(kernel, kernels.Kernel):
         return {"own": getattr(kernel, "__qualname__", type(kernel).__name__)}
     try:
@@ -172,6 +170,4 @@ def _pack_kernel(kernel: Any, packer: Packer) -> dict[str, Any]:
 def _unpack_kernel(stored: Any) -> Any:
     if isinstance(stored, str):
         return stored
-    from gpukernel import kernels
-
     return kernels.from_state(*stored)
