@@ -21,40 +21,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", type=options.count, default=1000, metavar="N", help="to sample (default: 1000)")
     add("--seed", type=options.whole, default=0, metavar="N", help="for the sample (default: 0)")
     options.add_json(parser)
-    add("--target", metavar="COLUMN", help="which is not a feature (default: the last column)")
-    add("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out")
-    scales = ["auto", "standard", "minmax", "none"]
-    add("--scale", type=options.keyword, choices=scales, default="auto", help="as in train")
-    options.add_reading(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from gpukernel import OneClassSVM, kernels
-    from gpukernel.cli import estimator
+    from gpukernel.cli import estimator, job
     from gpukernel.io import preprocessing, sources
 
-    kernel = estimator.parse_kernel(args.kernel)
-    choices = preprocessing.Choices(
-        predicts="outliers",  # So that the target is set aside, whatever it holds.
-        target=args.target,
-        drop=args.drop,
-        scale=args.scale,
-        zero_based=args.zero_based,
-        kernel_input=getattr(kernel, "input", "vectors"),
-        non_negative=getattr(kernel, "non_negative", False),
-    )
-    rows = sources.read(args.data, encoding=args.encoding)
+    # A one-class model sets the target aside, whatever it holds.
+    model = OneClassSVM(kernel=estimator.parse_kernel(args.kernel))
+    choices = job.choices_of(args, model)
+    rows = sources.read(args.data, encoding=args.encoding, known=choices.known_names)
     train = preprocessing.learn(replace(rows, has_target=len(rows.columns or ()) > 1), choices)
     console.notes(train.notes)
-    kernel = OneClassSVM(kernel=kernel).kernel_for(train.X)
+    kernel = model.kernel_for(train.X)
     report = kernels.check_mercer(kernel, train.X, max_rows=args.rows, random_state=args.seed)
 
     verdict = "valid on this sample" if report.valid else "not a valid kernel"
+    least, allowed = report.min_eigenvalue, -report.tolerance
     lines = [
         ("Kernel", repr(kernel)),
         ("Sample", f"{len(report.rows):,} rows"),
         ("Symmetric", "yes" if report.symmetric else "no"),
-        ("Eigenvalue", f"{report.min_eigenvalue:.3g} at least; {-report.tolerance:.3g} is allowed"),
+        ("Eigenvalue", f"the smallest is {least:.3g}, and rounding allows down to {allowed:.3g}"),
         ("Verdict", verdict),
     ]
     if (witness := report.witness) is not None:

@@ -162,16 +162,12 @@ def _print(job: Any, runs: list[Any], facts: dict[str, Any]) -> None:
             cells += [*(f"{value:.3f}" for value in one.seconds.values()), f"{one.peak_mb:,.1f}"]
             cells += ["-" if one.score is None else f"{one.score:.4f}", f"{one.dual_objective:.7g}"]
         table.append(cells)
-    widths = [max(len(row[k]) for row in table if k < len(row)) for k in range(len(table[0]))]
     remarks = [
         f"skipped: {r.skipped}" if r.skipped else "" if r.converged else "stopped early"
         for r in runs
     ]
     print()
-    for (name, *cells), remark in zip(table, ["", *remarks], strict=True):
-        numbers = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))
-        print("  ".join([name.ljust(widths[0]), *numbers, remark]).rstrip())
-    print()
+    console.table(table, ["", *remarks])
     if (apart := facts["objective_difference"]) is not None:
         print(f"The exact map's objective is within {apart:.1e} of the kernel's.")
     print(facts["verdict"])

@@ -4,7 +4,8 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from gpukernel.cli import torchrun
@@ -43,6 +44,15 @@ def show(lines: Lines, facts: Mapping[str, Any], *, as_json: bool) -> None:
             break_on_hyphens=False,
         )
         print(_printable(wrapped, sys.stdout.encoding))
+
+
+def table(rows: Sequence[Sequence[str]], remarks: Sequence[str] = ()) -> None:
+    """Print a name and some numbers on each line, then its remark. A row may be short."""
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    for (name, *cells), remark in zip_longest(rows, remarks, fillvalue=""):
+        line = "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), remark])
+        print(_printable(line.rstrip(), sys.stdout.encoding))
+    print()
 
 
 def _printable(text: str, encoding: str | None) -> str:

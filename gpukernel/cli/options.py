@@ -87,6 +87,24 @@ def add_reading(group: argparse._ActionsContainer) -> None:
     add("--zero-based", action="store_true", help="a LIBSVM file's indices start at 0")
 
 
+def add_data(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how a file becomes features."""
+    group = parser.add_argument_group("data (a COLUMN is a name, or a number from 1)")
+    add = group.add_argument
+    add("--target", metavar="COLUMN", help="what to predict (default: the last column)")
+    add("--drop", action="append", metavar="COLUMN", help="leave a column out")
+    add("--keep", action="append", metavar="COLUMN", help="use what looks like an identifier")
+    add("--categorical", action="append", metavar="COLUMN", help="read numbers as categories")
+    add(
+        "--scale",
+        type=keyword,
+        choices=["auto", "standard", "minmax", "none"],
+        default="auto",
+        help="auto, the default, standardises numbers unless all lie in [-1, 1]",
+    )
+    add_reading(group)
+
+
 def add_training(parser: argparse.ArgumentParser) -> None:
     """Add `train`'s options. DATA may then be a config, for these and any other long options."""
     parser.set_defaults(takes_config=True)
@@ -103,20 +121,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     add("--quiet", action="store_true", help="draw no progress bar")
 
-    group = parser.add_argument_group("data (a COLUMN is a name, or a number from 1)")
-    add = group.add_argument
-    add("--target", metavar="COLUMN", help="what to predict (default: the last column)")
-    add("--drop", action="append", metavar="COLUMN", help="leave a column out")
-    add("--keep", action="append", metavar="COLUMN", help="use what looks like an identifier")
-    add("--categorical", action="append", metavar="COLUMN", help="read numbers as categories")
-    add(
-        "--scale",
-        type=keyword,
-        choices=["auto", "standard", "minmax", "none"],
-        default="auto",
-        help="auto, the default, standardises numbers unless all lie in [-1, 1]",
-    )
-    add_reading(group)
+    add_data(parser)
 
     add = parser.add_argument_group("model").add_argument
     add("--task", type=keyword, choices=list(TASKS), default="svc", help="(default: svc)")

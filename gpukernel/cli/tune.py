@@ -1,6 +1,7 @@
 """`gpukernel tune`."""
 
 import argparse
+import math
 from typing import Any
 
 from gpukernel.cli import console, options, torchrun
@@ -68,10 +69,7 @@ def run(args: argparse.Namespace) -> None:
 def _print(table: Any, what: str) -> None:
     rows = [[" \\ ".join(table.names[:2]), *(f"{value} " for value in table.across)]]
     for i, (value, scores) in enumerate(zip(table.down, table.scores, strict=True)):
-        texts = ("-" if score != score else f"{score:#.4g}" for score in scores)
+        texts = ("-" if math.isnan(score) else f"{score:#.4g}" for score in scores)
         rows.append([value, *(t + " *"[(i, j) == table.best] for j, t in enumerate(texts))])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(what)
-    for row in rows:
-        print("  ".join(map(str.rjust, row, widths)).rstrip())
-    print()
+    console.table(rows)
