@@ -1,13 +1,12 @@
 """Describe a model, a score and the memory used, both in words and as facts for JSON."""
 
-import resource
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from gpukernel.cli.console import Lines
+from gpukernel.compare.memory import host_peak_bytes
 from gpukernel.io import cells
 from gpukernel.io.encoders import IndexEncoder, ItemEncoder
 from gpukernel.io.layout import listed
@@ -97,9 +96,7 @@ def score(result: Mapping[str, float | None]) -> str:
 
 
 def peak_mb() -> float:
-    """Return the most memory that this process has held, libraries included."""
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20
+    return host_peak_bytes() / 2**20
 
 
 def _annotated(remarks: Mapping[str, Any], most: int = 20) -> str:

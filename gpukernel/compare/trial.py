@@ -1,28 +1,22 @@
 """Time one method, and find its peak memory, in a process that has run no other."""
 
-import ctypes
-import gc
 import multiprocessing
-import resource
 import signal
-import sys
 import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
-import scipy.sparse as sp
 import torch
 from numba.core import event
 from sklearn.base import clone
 from sklearn.utils import _safe_indexing
 from threadpoolctl import threadpool_limits
 
+from gpukernel.compare import memory
 from gpukernel.estimators.inputs import row_count
 
 WARM_ROWS = 256
@@ -113,11 +107,12 @@ def _measure(method: Method, split: Split) -> Run:
     with suppress(ValueError):  # The sample may lack a class.
         _run(method, split.sample(WARM_ROWS))
     runs: list[Run] = []
+    data = memory.data_bytes(split.X) + memory.data_bytes(split.X_test)
     while len(runs) < REPEATS and sum(run.total_seconds for run in runs) < REPEAT_SECONDS:
-        before = _reset_peak()
+        before = memory.restart_peak()
         with event.install_recorder("numba:compiler_lock") as compilations:
             run = _run(method, split)
-        run.peak_mb = (max(_peak() - before, 0) + _bytes(split.X) + _bytes(split.X_test)) / 2**20
+        run.peak_mb = (max(memory.peak_bytes() - before, 0) + data) / 2**20
         if not compilations.buffer:
             runs.append(run)
     runs[0].seconds = min(runs, key=lambda run: run.total_seconds).seconds
@@ -147,30 +142,3 @@ def _run(method: Method, split: Split) -> Run:
         model=model if mapper is None else None,
         warnings=list(dict.fromkeys(str(warning.message) for warning in caught)),
     )
-
-
-def _reset_peak() -> int:
-    """Hand freed memory back, restart the high-water marks, and return the bytes now held."""
-    gc.collect()
-    with suppress(AttributeError, OSError):  # Only Linux offers these two.
-        ctypes.CDLL(None).malloc_trim(0)
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-    held = psutil.Process().memory_info().rss
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-        held += torch.cuda.memory_allocated()
-    return held
-
-
-def _peak() -> int:
-    """The host's high-water mark and the accelerator's, in bytes."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return host + torch.cuda.max_memory_allocated()
-
-
-def _bytes(X: Any) -> int:
-    if sp.issparse(X):
-        return X.data.nbytes + X.indices.nbytes + X.indptr.nbytes
-    return X.nbytes if hasattr(X, "nbytes") else sum(map(sys.getsizeof, X))
