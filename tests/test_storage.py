@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -181,3 +182,8 @@ def test_a_function_of_data_frames_keeps_its_rows(tmp_path, columns):
 
     assert loaded.support_vectors_.equals(model.support_vectors_.reset_index(drop=True))
     assert (loaded.decision_function(rows) == model.decision_function(rows)).all()
+
+
+def test_a_parameter_that_is_a_tensor_is_saved_as_an_array(tmp_path):
+    gpukernel.KernelRidge(torch.tensor([1.0, 2.0])).fit(np.eye(2), np.eye(2)).save(tmp_path / "m")
+    assert gpukernel.load(tmp_path / "m").alpha.tolist() == [1, 2]

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 
 # Longer lists go into an array, since safetensors limits the size of its header.
@@ -51,6 +52,8 @@ class Packer:
         if isinstance(value, Mapping):
             pairs = value.items()
             return {"dict": [[self.pack(k, name), self.pack(v, f"{name}.{k}")] for k, v in pairs]}
+        if isinstance(value, torch.Tensor):
+            return self._array(value.numpy(force=True), name)
         if isinstance(value, np.ndarray):
             return self._array(value, name)
         if sparse.issparse(value):
