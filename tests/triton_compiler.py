@@ -73,7 +73,7 @@ def facts(kernel):
         **{key: int(re.search(f"{key}:(\\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")},
         "shared": kernel.metadata.shared,
         "dots": len(dots),
-        "rough_dots": sum("xf32>" in dot and "tf32x3" not in dot for dot in dots),
+        "rough_dots": sum("xf32> *" in dot and "tf32x3" not in dot for dot in dots),
         "tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

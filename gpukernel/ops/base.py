@@ -209,6 +209,13 @@ class Ops(ABC):
         At most 1.25 times as many are set, and the same ones on every call.
         """
 
+    def mark_each(
+        self, lines: Sequence[Array], starts: np.ndarray, count: int, marks: Array
+    ) -> None:
+        """`mark_largest` on one line of scores or two."""
+        for scores in lines:
+            self.mark_largest(scores, starts, count, marks)
+
     @abstractmethod
     def first_equal(self, keys: Array) -> Array:
         """For each float64 key, the lowest index that holds the same one."""
@@ -248,9 +255,9 @@ class Ops(ABC):
         """
         return iter(())
 
+    @abstractmethod
     def bar_unless(self, allowed: Array, scores: Array) -> None:
         """Set each row of `scores` to -inf where `allowed` is false."""
-        scores[:] = self.xp.where(allowed, scores, -np.inf)
 
     def weighted_rows(self, K: Array, weights: Array) -> Array:
         """K @ weights, summed in float64."""

@@ -55,12 +55,10 @@ class Audit:
     def _probes(self, scan: Scan, roughness: Array) -> Array:
         ops, v = self.ops, self.variables
         marks = ops.zeros(len(v.b), "bool")
-        ops.mark_largest(scan.rise, v.starts, PROBES, marks)
-        ops.mark_largest(scan.fall, v.starts, PROBES, marks)
+        ops.mark_each((scan.rise, scan.fall), v.starts, PROBES, marks)
         support, starts = ops.select(v.b != 0, v.problem_starts)
         chosen = marks[support]
         scattered = (ops.zeros(len(support)) + support) * 0.6180339887498949 % 1
-        ops.mark_largest(scattered, starts, PROBES, chosen)
-        ops.mark_largest(abs(v.b[support]) * roughness[support], starts, PROBES, chosen)
+        ops.mark_each((scattered, abs(v.b[support]) * roughness[support]), starts, PROBES, chosen)
         marks[support] = chosen
         return marks

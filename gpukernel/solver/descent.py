@@ -153,8 +153,7 @@ class Descent:
         ops, groups = self.ops, variables.groups
         marks = ops.zeros(len(variables.b), "bool")
         violators = math.ceil(VIOLATORS * self.block_rows)
-        ops.mark_largest(scan.rise, variables.starts, violators, marks)
-        ops.mark_largest(scan.fall, variables.starts, violators, marks)
+        ops.mark_each((scan.rise, scan.fall), variables.starts, violators, marks)
 
         group_gaps = (scan.top_rise + scan.top_fall).reshape(-1, groups)
         worst = (group_gaps.argmax(axis=1) + groups * np.arange(len(gaps)))[gaps > 0]
@@ -175,6 +174,5 @@ class Descent:
         )
         count = self.block_rows // 2 - violators * groups
         ops.bar_unless(rising | falling, nearness)
-        for scores in nearness:
-            ops.mark_largest(scores, variables.problem_starts, count, marks)
+        ops.mark_each(nearness, variables.problem_starts, count, marks)
         return marks

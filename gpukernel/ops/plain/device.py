@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from gpukernel.ops.cpu.device import CpuOps
 from gpukernel.ops.link import Link
 from gpukernel.ops.plain import guard, scans
 from gpukernel.ops.plain.points import TorchPoints
-from gpukernel.ops.plain.segments import running_total
+from gpukernel.ops.plain.segments import owners, running_total
 from gpukernel.ops.plain.table import TorchTable, store
 from gpukernel.ops.plain.transfer import download, upload
 
@@ -38,6 +38,10 @@ class TorchOps(Ops):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.cpu = device, CpuOps(1)
+        self._owners: tuple[np.ndarray, Any] = (
+            np.empty(0),
+            None,
+        )  # `spread` mostly repeats its starts.
 
     def array(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         return upload(values, self.device)
@@ -72,11 +76,15 @@ class TorchOps(Ops):
         starts = self.host(passed[self.array(starts)])
         return torch.searchsorted(passed[1:], self.arange(int(starts[-1])), right=True), starts
 
-    def spread(self, values: np.ndarray, starts: np.ndarray) -> torch.Tensor:
+    def spread(self, values: np.ndarray, starts: np.ndarray) -> torch.Tensor | float:
         if len(values) == 1:
-            return self.array(values)
-        sizes = self.array(sizes_of(starts))
-        return self.array(values).repeat_interleave(sizes, output_size=int(starts[-1]))
+            return values.item()  # A number travels with the launch that uses it.
+        if not np.array_equal(starts, self._owners[0]):
+            self._owners = starts.copy(), owners(starts, slice(0, int(starts[-1])), self.device)
+        return self.array(values)[self._owners[1]]
+
+    def bar_unless(self, allowed: torch.Tensor, scores: torch.Tensor) -> None:
+        scores.masked_fill_(~allowed, -np.inf)
 
     def scan(self, variables: Variables) -> Scan:
         return scans.scan(variables)

@@ -6,6 +6,8 @@ row, so its time is latency. Reductions are therefore on integers where they can
 reduces in one instruction, and those that can wait are placed behind a load.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import triton
@@ -17,15 +19,46 @@ from gpukernel.ops.triton.jit import launched, ordered, rise_offset
 
 WARPS = {512: 4, 1024: 4, 2048: 8}  # By the variables that a program holds.
 LARGEST = max(WARPS)
+RUN = 4  # A block's rows begin at multiples of this many entries, so that loads take as many.
+_RUN = tl.constexpr(RUN)
+
+
+def stride_of(size: Any) -> Any:
+    return (size + RUN - 1) // RUN * RUN
 
 
 @triton.jit
-def _largest(values: tl.tensor) -> tl.tensor:
-    if values.dtype == tl.float32:
-        top = ordered(tl.max(ordered(values.to(tl.int32, bitcast=True))))
-        return top.to(tl.float32, bitcast=True)
-    else:
-        return tl.max(values)
+def _bits(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32 if values.dtype == tl.float32 else tl.int64, bitcast=True)
+
+
+@triton.jit
+def _largest(keys: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest key with its low bits set, and its index, which rides in those bits."""
+    SIZE: tl.constexpr = k.shape[0]
+    best = tl.max((keys & -SIZE) | k)
+    return best | (SIZE - 1), (best & (SIZE - 1)).to(tl.int32)
+
+
+@triton.jit
+def _least(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Quicker in float64 than `tl.minimum`, which looks out for NaN."""
+    return tl.where(a < b, a, b)
+
+
+@triton.jit
+def _moved(
+    rise: tl.tensor,
+    fall: tl.tensor,
+    one: tl.tensor,
+    b: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    epsilon: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets, once `one` variable has the value b."""
+    rise = tl.where(one, rise_offset(b, high, epsilon).to(rise.dtype), rise)
+    return rise, tl.where(one, rise_offset(-b, -low, epsilon).to(fall.dtype), fall)
 
 
 @triton.jit
@@ -37,7 +70,7 @@ def _middle(rises: tl.tensor, falls: tl.tensor, members: tl.tensor) -> tl.tensor
     return (tl.where(both, top_rise, 0.0) - tl.where(both, top_fall, 0.0)) / 2
 
 
-@launched()
+@launched("blocks")
 def ascend(
     blocks: tl.tensor,
     jobs: tl.tensor,
@@ -47,26 +80,22 @@ def ascend(
     high: tl.tensor,
     taken: tl.tensor,
     SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """Program p solves the problem in row p of `jobs`, which `run` lays out."""
     dtype: tl.constexpr = blocks.dtype.element_ty
-    SINGLE: tl.constexpr = dtype == tl.float32
-    bits: tl.constexpr = tl.int32 if SINGLE else tl.int64
-    RESOLUTION: tl.constexpr = 6e-8 if SINGLE else 1e-16
+    RESOLUTION: tl.constexpr = 6e-8 if dtype == tl.float32 else 1e-16
     job = jobs + 8 * tl.program_id(0).to(tl.int64)
-    K, stride, first = blocks + tl.load(job), tl.load(job + 1), tl.load(job + 2)
-    split, size, limit = (
-        tl.load(job + 3).to(tl.int32),
-        tl.load(job + 4).to(tl.int32),
-        tl.load(job + 5),
-    )
-    goal = tl.load(job + 6).to(tl.float64, bitcast=True)
+    K, stride = blocks + tl.load(job) // _RUN * _RUN, tl.load(job + 1).to(tl.int32) // _RUN * _RUN
+    first, split, size = tl.load(job + 2), tl.load(job + 3).to(tl.int32), tl.load(job + 4)
+    size, limit = size.to(tl.int32), tl.minimum(tl.load(job + 5), 2**30).to(tl.int32)
+    goal = tl.load(job + 6).to(tl.float64, bitcast=True).to(dtype)
     epsilon = tl.load(job + 7).to(tl.float64, bitcast=True)
     b, g, low, high = b + first, g + first, low + first, high + first
 
     # A variable gains rise - gradient by rising, and fall + gradient by falling.
     k = tl.arange(0, SIZE)
-    real = k < size
+    real, stored = k < size, k < (size + _RUN - 1) // _RUN * _RUN
     start, exact = tl.load(b + k, mask=real, other=0.0), tl.load(g + k, mask=real, other=0.0)
     rise = rise_offset(start, tl.load(high + k, mask=real, other=0.0), epsilon)
     fall = rise_offset(-start, -tl.load(low + k, mask=real, other=0.0), epsilon)
@@ -77,52 +106,58 @@ def ascend(
     halves = tl.load(K + k * (stride + 1), mask=real, other=0.0) / 2
 
     groups = tl.where((split > 0) & (split < size), 2, 1)
-    second, settled, steps = split == 0, 0, tl.zeros_like(limit)
+    second, settled, steps = split == 0, 0, 0
+    top, other_top = tl.zeros([], dtype), tl.zeros([], dtype)
     while (settled < groups) & (steps < limit):
-        members = (k >= split) == second
-        gains = tl.where(members, rise - gradient, float("-inf"))
-        top = _largest(gains)
-        i = tl.min(tl.where(gains == top, k, size - 1))
-        raised = tl.load(K + i * stride + k, mask=real, other=0.0)
+        gains, losses = rise - gradient, fall + gradient
+        if GROUPS == 2:
+            members = (k >= split) == second
+            gains = tl.where(members, gains, float("-inf"))
+            losses = tl.where(members, losses, float("-inf"))
+        # Measured from the last top, the contested gains keep their digits beside the index.
+        key, i = _largest(ordered(_bits(gains - top)), k)
+        gain, i = top + ordered(key).to(dtype, bitcast=True), tl.minimum(i, size - 1)
+        raised = tl.load(K + i * stride + k, mask=stored, other=0.0)
         own = tl.load(K + i * (stride + 1))
-        slopes = tl.where(members, fall + gradient + top, float("-inf"))
-        gap = _largest(slopes)
-
-        # The index of a score rides in its low bits.
-        bends = tl.maximum(halves + own / 2 - raised, RESOLUTION * tl.abs(own) + 1e-30)
-        scores = (slopes * slopes / bends).to(bits, bitcast=True)
-        best = tl.max(tl.where(slopes > 0, (scores & -SIZE) | k, 0))
-        j = (best & (SIZE - 1)).to(tl.int32)
-        lowered = tl.load(K + j * stride + k, mask=real, other=0.0)
-        diagonals = own.to(tl.float64) + tl.load(K + j * (stride + 1)).to(tl.float64)
-        cross = tl.load(K + i * stride + j).to(tl.float64) + tl.load(K + j * stride + i)
         up, up_low, up_high = tl.load(b + i), tl.load(low + i), tl.load(high + i)
-        down, down_low, down_high = tl.load(b + j), tl.load(low + j), tl.load(high + j)
-        slope = _largest(tl.where(k == j, slopes, 0.0)).to(tl.float64)
 
-        ceiling = tl.where(up < 0, tl.minimum(up_high, 0.0), up_high)
-        ground = tl.where(down > 0, tl.maximum(down_low, 0.0), down_low)
-        bend = tl.maximum(diagonals - cross, RESOLUTION * tl.abs(diagonals))
-        room = tl.minimum(ceiling - up, down - ground)
-        step = tl.where(slope < bend * room, slope / tl.where(bend > 0, bend, 1.0), room)
-        moves = (gap > goal) & (slope > 0) & (step > 0) & (i != j)
-        moves &= (up + step != up) | (down - step != down)
+        slopes, flattest = losses + gain, RESOLUTION * tl.abs(own) + 1e-30
+        bends = tl.maximum(halves + own / 2 - raised, flattest)
+        key, j = _largest(_bits(slopes * tl.rsqrt(bends)), k)
+        score, j = key.to(dtype, bitcast=True), tl.minimum(j, size - 1)
+        lowered = tl.load(K + j * stride + k, mask=stored, other=0.0)
+        other = tl.load(K + j * (stride + 1))
+        there, back = tl.load(K + i * stride + j), tl.load(K + j * stride + i)
+        down, down_low, down_high = tl.load(b + j), tl.load(low + j), tl.load(high + j)
+        tl.debug_barrier()  # One thread writes b, which all of them read.
+
+        # Within a branch, no use of a load is scheduled ahead of the other loads.
+        moves = tl.max(_bits(slopes)).to(dtype, bitcast=True) > goal
         if moves:
-            up = tl.where(step >= ceiling - up, ceiling, up + step)
-            down = tl.where(step >= down - ground, ground, down - step)
-            # One thread writes b, which all of them read.
-            tl.debug_barrier()
-            tl.store(b + i, up)
-            tl.store(b + j, down)
-            tl.debug_barrier()
-            gradient += step.to(dtype) * (raised - lowered)
-            rise = tl.where(k == i, rise_offset(up, up_high, epsilon).to(dtype), rise)
-            fall = tl.where(k == i, rise_offset(-up, -up_low, epsilon).to(dtype), fall)
-            rise = tl.where(k == j, rise_offset(down, down_high, epsilon).to(dtype), rise)
-            fall = tl.where(k == j, rise_offset(-down, -down_low, epsilon).to(dtype), fall)
-        steps += moves.to(tl.int64)
+            slope = score / tl.rsqrt(tl.maximum(other / 2 + own / 2 - there, flattest))
+            bend = tl.maximum((own - there) + (other - back), RESOLUTION * tl.abs(own + other))
+            newton = tl.where(bend > 0, slope / tl.where(bend > 0, bend, 1.0), float("inf"))
+            ceiling = tl.where((up < 0) & (up_high > 0), 0.0, up_high)
+            ground = tl.where((down > 0) & (down_low < 0), 0.0, down_low)
+            step = _least(newton.to(tl.float64), _least(ceiling - up, down - ground))
+            moves = (slope > 0) & (step > 0) & (i != j)
+            moves &= (up + step != up) | (down - step != down)
+            if moves:
+                above = tl.where(step >= ceiling - up, ceiling, up + step)
+                below = tl.where(step >= down - ground, ground, down - step)
+                tl.store(b + i, above)
+                tl.store(b + j, below)
+                tl.debug_barrier()
+                gradient, top = gradient + step.to(dtype) * (raised - lowered), gain
+                if (above == ceiling) | (up == up_low) | (up == 0):
+                    rise, fall = _moved(rise, fall, k == i, above, up_low, up_high, epsilon)
+                if (below == ground) | (down == down_high) | (down == 0):
+                    rise, fall = _moved(rise, fall, k == j, below, down_low, down_high, epsilon)
+        steps += moves.to(tl.int32)
         settled = tl.where(moves, 0, settled + 1)
-        second ^= groups == 2
+        if GROUPS == 2:
+            second ^= groups == 2
+            top, other_top = other_top, top
 
     shifts = tl.where(k < split, first_shift, second_shift)
     tl.store(g + k, gradient.to(tl.float64) - shifts, mask=real & (steps > 0))
@@ -150,6 +185,13 @@ def run(
     size = min(size for size in WARPS if size >= sizes[opened[0]])
     taken = v.b.new_empty(len(opened), dtype=torch.int64)
     arrays = upload(jobs[opened], K.device), v.b, v.g, v.low, v.high, taken
-    ascend[(len(opened),)](K, *arrays, SIZE=size, num_warps=WARPS[size])
+    ascend[(len(opened),)](
+        K,
+        *arrays,
+        SIZE=size,
+        GROUPS=v.groups,
+        num_warps=WARPS[size],
+        maxnreg=min(255, 2048 // WARPS[size]),
+    )
     steps[opened] = download(taken)
     return steps

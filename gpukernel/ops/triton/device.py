@@ -1,12 +1,13 @@
 """CUDA's `Ops`. Its sizes are reasoned for an H100; docs/cuda.md says how."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import cast
 
 import numpy as np
 import torch
 
-from gpukernel.ops.base import Precision, Scan, Table, Variables, starts_of
+from gpukernel.ops.base import Precision, Scan, Table, Variables
 from gpukernel.ops.link import Link
 from gpukernel.ops.plain.device import TorchOps
 from gpukernel.ops.plain.scans import SPAN, gathered
@@ -16,6 +17,7 @@ from gpukernel.ops.triton.jit import Cutter
 from gpukernel.ops.triton.points import TritonPoints
 
 SIFT_SPAN = 4096
+LONGEST_SIFTED = SIFT_SPAN**2 // 8  # Each heat still sends eight scores to the final.
 
 
 class TritonOps(TorchOps):
@@ -26,38 +28,53 @@ class TritonOps(TorchOps):
         super().__init__(device)
         self.capability, self.cut = capability, Cutter(device)
 
+    @cached_property
+    def undivided(self) -> torch.Tensor:
+        """The `segments` of `tiles.sweep` for sources that are all one."""
+        return self.array(np.array([0, 2**62, 0, 0]))
+
     def points(self, table: Table, link: Link, precision: Precision) -> TritonPoints:
         return TritonPoints(self, cast(TorchTable, table), link, precision)
 
     def scan(self, variables: Variables) -> Scan:
         v, pieces = variables, self.cut(variables.starts, SPAN)
         rise, fall = v.b.new_empty((2, len(v.b)))
-        summaries = v.b.new_empty((len(pieces.host), 6))
+        summaries = v.b.new_empty((pieces.programs, 6))
         if len(summaries):
             arrays = (array.contiguous() for array in (v.b, v.g, v.low, v.high))
             epsilon_bits = int(np.float64(v.epsilon).view(np.int64))
-            job = pieces.device, *arrays, epsilon_bits, rise, fall, summaries
+            job = pieces.table, pieces.total, *arrays, epsilon_bits, rise, fall, summaries
             scans.scan[(len(summaries),)](*job, SPAN=SPAN, num_warps=4)
-        return gathered(rise, fall, self.host(summaries), pieces.host[:, 0], len(v.starts) - 1)
+        return gathered(rise, fall, self.host(summaries), pieces.owners, len(v.starts) - 1)
 
     def mark_largest(
         self, scores: torch.Tensor, starts: np.ndarray, count: int, marks: torch.Tensor
     ) -> None:
-        """A tournament: the winners of each piece go on, until every segment is one piece."""
-        if 2 * count > SIFT_SPAN:
-            return super().mark_largest(scores, starts, count, marks)
-        scores, entrants, options = scores.contiguous(), None, {"SPAN": SIFT_SPAN, "num_warps": 16}
-        while count > 0 and starts[-1]:
-            pieces = self.cut(starts, SIFT_SPAN)
-            segment, first, last = pieces.host.T
-            sift, job = scans.sift[(len(segment),)], (pieces.device, scores, entrants, int(count))
-            if (segment[1:] > segment[:-1]).all():
-                sift(*job, None, marks, **options)
-                return
-            slots = starts_of(np.minimum(last - first, count))
-            entrants = scores.new_full((int(slots[-1]),), -1, dtype=torch.int64)
-            sift(*job, self.array(slots), entrants, **options)
-            starts = slots[segment.searchsorted(np.arange(len(starts)))]
+        self.mark_each([scores], starts, count, marks)
+
+    def mark_each(
+        self, lines: Sequence[torch.Tensor], starts: np.ndarray, count: int, marks: torch.Tensor
+    ) -> None:
+        pieces = self.cut(starts, SIFT_SPAN)
+        if 2 * count > SIFT_SPAN or pieces.longest > LONGEST_SIFTED:
+            for scores in lines:
+                super().mark_largest(scores, starts, count, marks)
+        elif count > 0 and pieces.programs:
+            rows = len(lines) * (len(starts) - 1) * (pieces.longest > SIFT_SPAN)
+            finals = marks.new_zeros(rows * (SIFT_SPAN + 1) + 1, dtype=torch.int32)
+            job = lines[0].contiguous(), lines[-1].contiguous(), int(count), finals, marks
+            sift = scans.sift[pieces.programs, len(lines)]
+            sift(pieces.table, pieces.total, *job, SPAN=SIFT_SPAN, num_warps=16)
+
+    def matrix(self, size: int, precision: Precision) -> torch.Tensor:
+        return self.zeros((size, ascent.stride_of(size)), precision.__name__)[:, :size]
+
+    def _aligned(self, block: torch.Tensor) -> torch.Tensor:
+        if block.stride(0) % ascent.RUN == block.storage_offset() % ascent.RUN == 0:
+            return block
+        return block.new_zeros((len(block), ascent.stride_of(len(block))))[:, : len(block)].copy_(
+            block
+        )
 
     def ascend(
         self,
@@ -66,9 +83,10 @@ class TritonOps(TorchOps):
         goals: np.ndarray,
         limits: np.ndarray,
     ) -> np.ndarray:
-        K = max(blocks, key=len)
-        if len(K) > ascent.LARGEST:
+        if max(map(len, blocks)) > ascent.LARGEST:
             return super().ascend(blocks, variables, goals, limits)
+        blocks = [self._aligned(block) for block in blocks]
+        K = max(blocks, key=len)
         offsets = np.array([(block.data_ptr() - K.data_ptr()) // K.itemsize for block in blocks])
         strides = np.array([block.stride(0) for block in blocks])
         return ascent.run(K, offsets, strides, variables, goals, limits)

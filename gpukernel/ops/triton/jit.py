@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gpukernel.ops.base import one_segment, sizes_of
 from gpukernel.ops.plain.segments import cut
 from gpukernel.ops.plain.transfer import upload
 
@@ -30,32 +31,52 @@ def launched(*aligned: str) -> Callable[[Callable[..., None]], Any]:
 
 
 class Pieces(NamedTuple):
-    """`segments.cut`, on the host and on the device. Program p takes row p."""
+    """Segments, cut into pieces of `span` elements. Program p takes piece p."""
 
-    host: np.ndarray
-    device: torch.Tensor
+    programs: int
+    longest: int  # Of the segments.
+    total: int
+    table: torch.Tensor  # For `read_piece` and `read_segment`.
+    owners: np.ndarray  # Each piece's segment.
 
 
 class Cutter:
-    """Remembers its last few results: a descent asks for the same ones in every round."""
+    """Remembers its last few results: a descent asks for the same ones in every round.
+
+    An undivided array takes the table of a longer one, so that a new size costs no upload.
+    """
 
     def __init__(self, device: torch.device) -> None:
         @lru_cache(maxsize=32)
-        def pieces(starts: bytes, span: int) -> Pieces:
+        def table(starts: bytes, span: int) -> tuple[torch.Tensor, np.ndarray]:
             host = cut(np.frombuffer(starts, np.int64), span)
-            return Pieces(host, upload(host, device))
+            ends = np.frombuffer(starts, np.int64)[host[:, :1] + [0, 1]]
+            return upload(np.hstack([host, ends]), device), host[:, 0]
 
-        self._pieces = pieces
+        self._table = table
 
     def __call__(self, starts: np.ndarray, span: int) -> Pieces:
-        return self._pieces(starts.astype(np.int64).tobytes(), span)
+        total = int(starts[-1])
+        if len(starts) == 2:
+            count, roomy = -(-total // span), one_segment(span << (total // span).bit_length())
+            table, owners = self._table(roomy.tobytes(), span)
+            return Pieces(count, total, total, table, owners[:count])
+        table, owners = self._table(starts.astype(np.int64).tobytes(), span)
+        return Pieces(len(owners), int(sizes_of(starts).max()), total, table, owners)
 
 
 @triton.jit
-def read_piece(pieces: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def read_piece(pieces: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's segment, first element and end."""
-    piece = pieces + 3 * tl.program_id(0).to(tl.int64)
-    return tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    piece = pieces + 5 * tl.program_id(0).to(tl.int64)
+    return tl.load(piece), tl.load(piece + 1), tl.minimum(tl.load(piece + 2), total)
+
+
+@triton.jit
+def read_segment(pieces: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first element and the end of the segment that this program's piece is cut from."""
+    piece = pieces + 5 * tl.program_id(0).to(tl.int64)
+    return tl.load(piece + 3), tl.minimum(tl.load(piece + 4), total)
 
 
 @triton.jit

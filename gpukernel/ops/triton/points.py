@@ -28,6 +28,7 @@ class Shape(NamedTuple):
     strip: int
     depth: int
     warps: int
+    stages: int = 2
 
 
 def shape_of(table: TorchTable, dtype: torch.dtype, capability: tuple[int, int]) -> Shape:
@@ -53,8 +54,17 @@ class Sources(NamedTuple):
     """`tiles.pack`'s result; and for cold entries, each strip's bounds, their keys and values."""
 
     values: torch.Tensor
-    halves: torch.Tensor
+    extras: torch.Tensor
     cold: tuple[torch.Tensor | None, ...]
+
+
+class Segments(NamedTuple):
+    """How the sources are divided, as `tiles.sweep` reads it."""
+
+    table: torch.Tensor
+    end: int
+    stride: int
+    longest: int
 
 
 class TritonPoints(TorchPoints):
@@ -76,16 +86,17 @@ class TritonPoints(TorchPoints):
         return Targets(self.table, rows.contiguous(), self.ops.cut(starts, self.shape.panel))
 
     def sources(self, rows: torch.Tensor) -> Sources:
-        table, (_, strip, depth, _) = self.table, self.shape
+        table, strip, depth = self.table, self.shape.strip, self.shape.depth
         strips, runs = cdiv(len(rows), strip), cdiv(table.width, depth)
-        values = self.factors.new_empty((strips * strip, runs * depth), dtype=self.dtype)
-        halves = values.new_empty(len(values))
+        parts, kind = (2, torch.float16) if self.dtype == torch.float32 else (1, self.dtype)
+        values = self.factors.new_empty((strips * strip, parts, runs * depth), dtype=kind)
+        extras = values.new_empty(2 * strips * strip, dtype=self.dtype)
         if strips:
             data = table.hot, table.width, table.centre, table.norms, self.factors
-            packed = rows.contiguous(), len(rows), values, runs * depth, halves
+            packed = rows.contiguous(), len(rows), values, runs * depth, extras
             grid = strips, min(runs, cdiv(PROGRAMS, strips))
             tiles.pack[grid](*data, *packed, STRIP=strip, DEPTH=depth, num_warps=8)
-        return Sources(values, halves, self._keyed(rows))
+        return Sources(values, extras, self._keyed(rows))
 
     def _keyed(self, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """The cold entries of each strip, in the order that `tiles.sweep` searches."""
@@ -107,14 +118,15 @@ class TritonPoints(TorchPoints):
     ) -> None:
         if not out.numel() or not weights.numel():
             return
-        segments = np.zeros((len(starts) - 1, 4), np.int64)
-        segments[:, 0], segments[:, 1] = starts[:-1], starts[1:]
         lines = 1 if len(weights) <= 2 else LINES
-        groups = cdiv(len(weights), lines)
+        groups, segments = (
+            cdiv(len(weights), lines),
+            self._segments(starts[:-1], sizes_of(starts), 0, 0),
+        )
         # Rounded and padded like the sources. What lies in the padding is never used.
-        given, weights = weights, sources.halves.new_empty((len(weights), len(sources.halves)))
+        given, weights = weights, sources.extras.new_empty((len(weights), len(sources.values)))
         weights[:, : given.shape[1]] = given
-        layers = self._layers(len(targets.panels.host) * groups, segments)
+        layers = self._layers(targets.panels.programs * groups, segments)
         layers = max(1, min(layers, self.table.budget_bytes // 64 // out.numel()))
         if layers == 1 and out.is_contiguous():
             return self._sweep(targets, sources, segments, weights, out, (1, groups), lines)
@@ -125,24 +137,35 @@ class TritonPoints(TorchPoints):
 
     def fill(self, targets: Any, sources: Any, out: torch.Tensor) -> None:
         if out.numel():
-            self._fill(targets, sources, np.array([[0, len(out), 0, out.stride(0)]]), out)
+            whole = Segments(self.ops.undivided, len(out), out.stride(0), len(out))
+            self._fill(targets, sources, whole, out)
+
+    def _segments(
+        self, first: np.ndarray, sizes: np.ndarray, offsets: Any, strides: Any
+    ) -> Segments:
+        """A single segment is told in numbers, which spares an upload."""
+        longest, end = int(sizes.max()), int(first[-1] + sizes[-1])
+        if len(first) == 1:
+            return Segments(self.ops.undivided, end, int(np.ravel(strides)[0]), longest)
+        table = np.empty((4, len(first)), np.int64)
+        table[0], table[1], table[2], table[3] = first, first + sizes, offsets, strides
+        return Segments(self.ops.array(table.T.copy()), end, 0, longest)
 
     def _fill(
-        self, targets: Targets, sources: Sources, segments: np.ndarray, out: torch.Tensor
+        self, targets: Targets, sources: Sources, segments: Segments, out: torch.Tensor
     ) -> None:
-        layers = self._layers(len(targets.panels.host), segments)
+        layers = self._layers(targets.panels.programs, segments)
         self._sweep(targets, sources, segments, None, out, (layers, 1), 0)
 
-    def _layers(self, programs: int, segments: np.ndarray) -> int:
+    def _layers(self, programs: int, segments: Segments) -> int:
         """Among how many programs to share each panel's strips, so as to fill the device."""
-        longest = int((segments[:, 1] - segments[:, 0]).max())
-        return max(1, min(PROGRAMS // programs, longest // (2 * self.shape.strip)))
+        return max(1, min(PROGRAMS // programs, segments.longest // (2 * self.shape.strip)))
 
     def _sweep(
         self,
         targets: Targets,
         sources: Sources,
-        segments: np.ndarray,
+        segments: Segments,
         weights: torch.Tensor | None,
         out: torch.Tensor,
         grid: tuple[int, int],
@@ -151,12 +174,13 @@ class TritonPoints(TorchPoints):
         table, cold, shape = targets.table, targets.table.cold, self.shape
         narrow = table.width <= shape.depth
         outputs, weight_stride = (0, 0) if weights is None else weights.shape
-        tiles.sweep[len(targets.panels.host), *grid](
-            *(targets.panels.device, targets.rows),
+        tiles.sweep[targets.panels.programs, *grid](
+            *(targets.panels.table, targets.panels.total, targets.rows),
             *(table.hot, table.width, table.centre, table.norms),
             *((None, None, None) if cold is None else (cold.bounds, cold.columns, cold.values)),
-            *(self.factors, sources.values, sources.values.shape[1], sources.halves, *sources.cold),
-            *(self.ops.array(segments), weights, weight_stride, outputs, out, out.shape[-1]),
+            *(self.factors, sources.values, sources.values.shape[2], sources.extras, *sources.cold),
+            *segments[:3],
+            *(weights, weight_stride, outputs, out, out.shape[-1]),
             FUNCTION=self.link.function,
             DEGREE=self.link.degree,
             PANEL=shape.panel,
@@ -165,7 +189,7 @@ class TritonPoints(TorchPoints):
             NARROW=narrow,
             LINES=lines,
             num_warps=shape.warps,
-            num_stages=2,
+            num_stages=shape.stages,
             # Left to itself, the assembler spills float64 tiles to fit a second program.
             maxnreg=255 if self.dtype == torch.float64 else None,
         )
@@ -176,9 +200,9 @@ class TritonPoints(TorchPoints):
         """Three launches, however many problems: pack the rows, fill the blocks, ascend."""
         if sizes.max() > ascent.LARGEST:
             return super()._ascend(variables, sizes, goals, limits)
-        rows, starts, offsets = variables.rows, variables.problem_starts, starts_of(sizes**2)
-        K = self.factors.new_empty(int(offsets[-1]), dtype=self.dtype)
-        first = starts[:-1]
-        segments = np.stack([first, first + sizes, offsets[:-1] - first * (sizes + 1), sizes], 1)
+        rows, starts, strides = variables.rows, variables.problem_starts, ascent.stride_of(sizes)
+        offsets, first = starts_of(sizes * strides), starts[:-1]
+        K = self.factors.new_zeros(int(offsets[-1]), dtype=self.dtype)
+        segments = self._segments(first, sizes, offsets[:-1] - first * (strides + 1), strides)
         self._fill(self.targets(rows, starts, 0), self.sources(rows), segments, K)
-        return ascent.run(K, offsets[:-1], sizes_of(starts), variables, goals, limits)
+        return ascent.run(K, offsets[:-1], strides, variables, goals, limits)

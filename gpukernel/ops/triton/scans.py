@@ -1,13 +1,15 @@
 """Triton kernels for passes over the variables."""
 
+import triton
 import triton.language as tl
 
-from gpukernel.ops.triton.jit import launched, ordered, read_piece, rise_offset
+from gpukernel.ops.triton.jit import launched, ordered, read_piece, read_segment, rise_offset
 
 
 @launched()
 def scan(
     pieces: tl.tensor,
+    total: tl.int64,
     b: tl.tensor,
     g: tl.tensor,
     low: tl.tensor,
@@ -19,7 +21,7 @@ def scan(
     SPAN: tl.constexpr,
 ) -> None:
     """The gains of one piece, and its row of summaries for `plain.scans.gathered`."""
-    _, first, last = read_piece(pieces)
+    _, first, last = read_piece(pieces, total)
     epsilon = epsilon_bits.to(tl.int64).to(tl.float64, bitcast=True)
     k = tl.arange(0, SPAN)
     at, real = first + k, first + k < last
@@ -46,27 +48,9 @@ def scan(
     tl.store(summary + 5, tl.sum(tl.where(free, rise, 0.0)))
 
 
-@launched()
-def sift(
-    pieces: tl.tensor,
-    scores: tl.tensor,
-    entrants: tl.tensor,
-    count: tl.int32,
-    slots: tl.tensor,
-    out: tl.tensor,
-    SPAN: tl.constexpr,
-) -> None:
-    """Find the `count` largest scores in one piece of `entrants`, or of all if that is None.
-
-    Piece p's winners go to `out` in their order, from slots[p] on. Without `slots`, `out` is
-    marks. An entrant of -1 is an empty place. Of equal scores, the first wins.
-    """
-    _, first, last = read_piece(pieces)
-    index = first + tl.arange(0, SPAN)
-    real = index < last
-    if entrants is not None:
-        index = tl.load(entrants + index, mask=real, other=-1)
-        real = index >= 0
+@triton.jit
+def _winners(scores: tl.tensor, index: tl.tensor, real: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Which of scores[index] are the `count` largest. Of equal scores, the first wins."""
     score = tl.load(scores + index, mask=real, other=float("-inf"))
     real = score > float("-inf")
     NONE: tl.constexpr = -(2**63) + 1
@@ -84,9 +68,41 @@ def sift(
 
     tied = real & (keys == bar)
     room = count - tl.sum((keys > bar).to(tl.int32))
-    won = (keys > bar) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
-    if slots is None:
-        tl.store(out + index, won, mask=won)
+    return (keys > bar) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
+
+
+@launched()
+def sift(
+    pieces: tl.tensor,
+    total: tl.int64,
+    first_line: tl.tensor,
+    second_line: tl.tensor,
+    count: tl.int32,
+    finals: tl.tensor,
+    marks: tl.tensor,
+    SPAN: tl.constexpr,
+) -> None:
+    """Mark the `count` largest scores of each segment, in one line or in two.
+
+    A longer segment than SPAN is dealt out to heats like cards, so that each gets a like share of
+    the largest. A heat's winners go to its segment's row of `finals`, which is zeroed and ends in
+    a count of the heats that are over. The program that ends the last heat holds the final.
+    """
+    scores = first_line if tl.program_id(1) == 0 else second_line
+    segment, first, _ = read_piece(pieces, total)
+    begin, end = read_segment(pieces, total)
+    heat, heats = (first - begin) // SPAN, (end - begin + SPAN - 1) // SPAN
+    k, quota = tl.arange(0, SPAN), tl.minimum(count, SPAN // heats).to(tl.int32)
+    index = begin + (k // 4 * heats + heat) * 4 + k % 4  # Four scores are one read of memory.
+    won = _winners(scores, index, index < end, quota)
+    if heats == 1:
+        tl.store(marks + index, won, mask=won)
     else:
-        places = tl.load(slots + tl.program_id(0)) + tl.cumsum(won.to(tl.int32), 0) - 1
-        tl.store(out + places, index, mask=won)
+        final = finals + (segment * tl.num_programs(1) + tl.program_id(1)) * (SPAN + 1)
+        places = heat * quota + tl.cumsum(won.to(tl.int32), 0) - 1
+        tl.store(final + places, index - begin + 1, mask=won)
+        tl.debug_barrier()
+        if tl.atomic_add(final + SPAN, 1) == heats - 1:
+            index = begin - 1 + tl.load(final + k, volatile=True)
+            won = _winners(scores, index, index >= begin, count)
+            tl.store(marks + index, won, mask=won)

@@ -3,6 +3,10 @@
 Targets are read from the table where it lies. Sources are packed first: shifted, scaled, and
 padded with zeros to whole strips, so that their loads need no mask. The link's scale is divided
 between the two so that the targets' share is a power of two, which costs no rounding.
+
+A float32 dot product is three in float16, which tensor cores take twice as fast as TF32 (Ootomo
+and Yokota, 2022). Each row is *lifted* by a power of two into float16's range, and each value is
+split into a head and a tail. Only the product of the tails is left out.
 """
 
 import triton
@@ -37,6 +41,23 @@ def _shifted(
     return x.to(dtype) - tl.load(centre + k, mask=k < width, other=0.0).to(dtype)[None, :]
 
 
+@triton.jit
+def _lifts(norms: tl.tensor, row: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that brings each scaled row's length near 2^13, and its inverse."""
+    squares = tl.load(norms + row) * (scale * scale)
+    exponents = ((squares.to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1023) >> 1
+    powers = 13 - tl.minimum(tl.maximum(exponents, -40), 100)
+    up, down = (127 + powers) << 23, (127 - powers) << 23
+    return up.to(tl.float32, bitcast=True), down.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two float16 values whose sum has 22 of the 24 bits of x."""
+    head = x.to(tl.float16)
+    return head, (x - head.to(tl.float32)).to(tl.float16)
+
+
 @launched("values", "padded")
 def pack(
     table: tl.tensor,
@@ -48,19 +69,45 @@ def pack(
     count: tl.int64,
     values: tl.tensor,
     padded: tl.int32,
-    halves: tl.tensor,
+    extras: tl.tensor,
     STRIP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Program (s, c) writes every num_programs(1)-th run of columns of strip s."""
+    """Program (s, c) writes every num_programs(1)-th run of columns of strip s.
+
+    A row of float16 `values` has its heads and then its tails. A strip of `extras` has each
+    row's h, and then the factor that undoes its lift.
+    """
+    SPLIT: tl.constexpr = values.dtype.element_ty == tl.float16
     j = tl.program_id(0).to(tl.int64) * STRIP + tl.arange(0, STRIP)
-    row = tl.load(rows + j, mask=j < count, other=0)
+    row, scale = tl.load(rows + j, mask=j < count, other=0), tl.load(factors + SOURCE_SCALE)
+    up, down = _lifts(norms, row, scale)
     for first in range(tl.program_id(1) * DEPTH, padded, tl.num_programs(1) * DEPTH):
         k = first + tl.arange(0, DEPTH)
-        v = _shifted(table, width, centre, row, k, tl.float64) * tl.load(factors + SOURCE_SCALE)
-        tl.store(values + j[:, None] * padded + k[None, :], tl.where(j[:, None] < count, v, 0.0))
+        v = _shifted(table, width, centre, row, k, tl.float64) * scale
+        v = tl.where(j[:, None] < count, v, 0.0)
+        if SPLIT:
+            head, tail = _split(v.to(tl.float32) * up[:, None])
+            places = values + 2 * j[:, None] * padded + k[None, :]
+            tl.store(places, head)
+            tl.store(places + padded, tail)
+        else:
+            tl.store(values + j[:, None] * padded + k[None, :], v)
     if tl.program_id(1) == 0:
-        tl.store(halves + j, _halves(norms, row, j < count, factors))
+        own = extras + tl.program_id(0).to(tl.int64) * STRIP + j
+        tl.store(own, _halves(norms, row, j < count, factors))
+        tl.store(own + STRIP, down)
+
+
+@triton.jit
+def _dots(u: tl.tensor, sources: tl.tensor, padded: tl.tensor) -> tl.tensor:
+    """Targets times packed sources. The small products come first, since tensor cores truncate."""
+    if u.dtype == tl.float64:
+        return _dot(u, tl.load(sources))
+    else:
+        head, tail = _split(u)
+        heads = tl.load(sources)
+        return tl.dot(head, heads, tl.dot(tail, heads, tl.dot(head, tl.load(sources + padded))))
 
 
 @triton.jit
@@ -133,9 +180,10 @@ def _add_cold(
     return t
 
 
-@launched("table", "width", "centre", "values", "padded", "halves", "weights", "weight_stride")
+@launched("table", "width", "centre", "values", "padded", "extras", "weights", "weight_stride")
 def sweep(
     pieces: tl.tensor,
+    total: tl.int64,
     rows: tl.tensor,
     table: tl.tensor,
     width: tl.int32,
@@ -147,11 +195,13 @@ def sweep(
     factors: tl.tensor,
     values: tl.tensor,
     padded: tl.int32,
-    halves: tl.tensor,
+    extras: tl.tensor,
     key_bounds: tl.tensor,
     keys: tl.tensor,
     key_values: tl.tensor,
     segments: tl.tensor,
+    last_end: tl.int64,
+    common_stride: tl.int64,
     weights: tl.tensor,
     weight_stride: tl.int64,
     outputs: tl.int64,
@@ -167,22 +217,30 @@ def sweep(
 ) -> None:
     """Program (p, s, o) takes a panel of targets through every num_programs(1)-th strip of sources.
 
-    A row of `segments` holds a segment's first source, its end, an offset and a stride. If LINES
-    is 0, K(source j, target i) goes to out[offset + j * stride + i]. Otherwise the sums for LINES
-    rows of weights, from row o * LINES on, are added to layer s of `out`. NARROW rows have at
-    most DEPTH columns, so the panel is read only once.
+    A row of `segments` holds a segment's first source, its end, an offset and a stride. No end
+    is past `last_end`. If LINES is 0, K(source j, target i) goes to
+    out[offset + j * (stride + common_stride) + i]. Otherwise the sums for LINES rows of weights,
+    from row o * LINES on, are added to layer s of `out`. NARROW rows have at most DEPTH columns,
+    so the panel is read only once.
     """
-    dtype: tl.constexpr = values.dtype.element_ty
+    dtype: tl.constexpr = extras.dtype.element_ty
+    SPLIT: tl.constexpr = dtype == tl.float32
     wider: tl.constexpr = dtype if table.dtype.element_ty == tl.float32 else tl.float64
-    segment, first, last = read_piece(pieces)
-    begin, end = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
+    segment, first, last = read_piece(pieces, total)
+    begin, end = (
+        tl.load(segments + 4 * segment),
+        tl.minimum(tl.load(segments + 4 * segment + 1), last_end),
+    )
     i, k = first + tl.arange(0, PANEL), tl.arange(0, DEPTH)
     real = i < last
     row = tl.load(rows + tl.minimum(i, last - 1))  # Repeating a row spares its loads a mask.
     own = _halves(norms, row, real, factors).to(dtype)
     scale = tl.load(factors + TARGET_SCALE)
+    up, down = _lifts(norms, row, scale)
     if NARROW:
         u = (_shifted(table, width, centre, row, k, wider) * scale.to(wider)).to(dtype)
+        if SPLIT:
+            u *= up[:, None]
     if LINES == 1:
         line, sums = tl.program_id(2).to(tl.int64), tl.zeros([PANEL], tl.float64)
     elif LINES > 1:
@@ -192,15 +250,20 @@ def sweep(
     strips = tl.where(begin < end, (end + STRIP - 1) // STRIP, 0)
     for strip in range(begin // STRIP + tl.program_id(1), strips, tl.num_programs(1)):
         j = strip * STRIP + tl.arange(0, STRIP)
-        sources = values + strip * STRIP * padded + k[:, None]
-        sources += tl.arange(0, STRIP)[None, :].to(tl.int64) * padded
+        sources = values + j[None, :] * padded * (1 + SPLIT) + k[:, None]
         if NARROW:
-            t = _dot(u, tl.load(sources))
+            t = _dots(u, sources, padded)
         else:
             t = tl.zeros([PANEL, STRIP], dtype)
             for column in range(0, padded, DEPTH):
                 part = _shifted(table, width, centre, row, column + k, wider)
-                t += _dot((part * scale.to(wider)).to(dtype), tl.load(sources + column))
+                part = (part * scale.to(wider)).to(dtype)
+                if SPLIT:
+                    part *= up[:, None]
+                t += _dots(part, sources + column, padded)
+        theirs = extras + strip * STRIP + j
+        if SPLIT:
+            t = t * tl.load(theirs + STRIP)[None, :] * down[:, None]
         if keys is not None:
             at = tl.load(cold_bounds + row, mask=real, other=0)
             stop = tl.load(cold_bounds + row + 1, mask=real, other=0)
@@ -218,17 +281,19 @@ def sweep(
                 count,
                 STRIP,
             )
-        entries = _finish(t + own[:, None] + tl.load(halves + j)[None, :], FUNCTION, DEGREE)
+        entries = _finish(t + own[:, None] + tl.load(theirs)[None, :], FUNCTION, DEGREE)
 
         # A strip may reach into other segments. Comparing places within it takes only 32 bits.
         low, high = tl.maximum(begin - strip * STRIP, 0), tl.minimum(end - strip * STRIP, STRIP)
         mine = (tl.arange(0, STRIP) >= low.to(tl.int32)) & (tl.arange(0, STRIP) < high.to(tl.int32))
         if LINES == 0:
             block = out + tl.load(segments + 4 * segment + 2)
-            places = j[None, :] * tl.load(segments + 4 * segment + 3) + i[:, None]
+            places = j[None, :] * (tl.load(segments + 4 * segment + 3) + common_stride) + i[:, None]
             tl.store(block + places, entries, mask=real[:, None] & mine[None, :])
         elif LINES == 1:
-            w = tl.where(mine, tl.load(weights + line * weight_stride + j), 0.0)
+            w = tl.load(weights + line * weight_stride + j)
+            if high - low < STRIP:
+                w = tl.where(mine, w, 0.0)
             sums += tl.sum(entries * w[None, :], axis=1).to(tl.float64)
         else:
             w = tl.load(
