@@ -42,7 +42,10 @@ def read(lines: Iterator[str], source: str, known: Sequence[str] | None) -> Iter
     if named and known is None and not any(cells.is_number(c, decimal_comma) for c in top[-1]):
         # With no numbers below it, a row of data that has a rare label looks just the same.
         shown = cells.quote(" | ".join(first))
-        notes.append(f"{source}: took line {first_line}, {shown}, for the header. If not, add one.")
+        notes.append(
+            f"{source}: took line {first_line}, {shown}, for the header. "
+            "If it is a row of data, put a header above it."
+        )
     if decimal_comma:
         notes.append(f"{source}: read the commas in numbers as decimal marks.")
 
