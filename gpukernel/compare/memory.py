@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 import scipy.sparse as sp
-import torch
+
+from gpukernel import ops
 
 
 def restart_peak() -> int:
@@ -20,11 +21,7 @@ def restart_peak() -> int:
         ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
-    held = psutil.Process().memory_info().rss
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-        held += torch.cuda.memory_allocated()
-    return held
+    return psutil.Process().memory_info().rss + ops.restart_peak()
 
 
 def host_peak_bytes() -> int:
@@ -35,7 +32,7 @@ def host_peak_bytes() -> int:
 
 def peak_bytes() -> int:
     """The host's high-water mark and the accelerator's."""
-    return host_peak_bytes() + torch.cuda.max_memory_allocated()
+    return host_peak_bytes() + ops.peak_bytes()
 
 
 def data_bytes(X: Any) -> int:

@@ -13,7 +13,7 @@ from gpukernel.ops.base import (
     sizes_of,
     starts_of,
 )
-from gpukernel.ops.devices import choose, describe
+from gpukernel.ops.devices import choose, describe, peak_bytes, restart_peak
 from gpukernel.ops.link import Link
 
 __all__ = [
@@ -29,6 +29,8 @@ __all__ = [
     "choose",
     "describe",
     "one_segment",
+    "peak_bytes",
+    "restart_peak",
     "sizes_of",
     "starts_of",
 ]

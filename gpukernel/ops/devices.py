@@ -48,6 +48,22 @@ def describe() -> dict[str, Any]:
     return devices
 
 
+def restart_peak() -> int:
+    """Restart each GPU's high-water mark, and return the bytes that all of them now hold."""
+    for gpu in _started():
+        torch.cuda.reset_peak_memory_stats(gpu)
+    return sum(map(torch.cuda.memory_allocated, _started()))
+
+
+def peak_bytes() -> int:
+    """The most that the GPUs have held since `restart_peak`."""
+    return sum(map(torch.cuda.max_memory_allocated, _started()))
+
+
+def _started() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
 def _parsed(device: Any) -> torch.device:
     try:
         parsed = torch.device(device)
