@@ -10,10 +10,12 @@ from backends import DEVICE, HAS_GPU, TRITON, make_ops
 from emulation import emulated_gpu, unobserved
 from oracles import Referee, gram
 from scipy.spatial.distance import cdist
+from sklearn.exceptions import ConvergenceWarning
 
 import gpukernel.ops
 from gpukernel import SVC, SVR, KernelRidge, NuSVC, NuSVR, OneClassSVM
 from gpukernel.kernels import RBF, Kernel, Laplacian, Linear
+from gpukernel.solver.cells import Cells
 from gpukernel.solver.descent import Descent
 
 backends = pytest.mark.parametrize("backend", ["torch", TRITON])
@@ -24,8 +26,9 @@ def through(monkeypatch):
     """through(backend, block_rows) sends every job to that backend, and yields the waits."""
 
     @contextmanager
-    def use(backend, block_rows=None, *, emulate=not HAS_GPU):
+    def use(backend, block_rows=None, *, emulate=not HAS_GPU, blocks=None):
         ops = make_ops(backend)
+        ops.parallel_blocks = blocks or ops.parallel_blocks
         if block_rows:  # Small blocks make a small fit shrink and take rounds, as a large one does.
             ops.block_rows = ops.whole_rows = block_rows
         with monkeypatch.context() as patch:
@@ -106,6 +109,25 @@ def test_each_estimator_in_triton(through, backend, case):
     with through(backend, 72):
         values = fit_and_evaluate(model, X, y)
     check(model, X, y, values)
+
+
+@pytest.mark.parametrize("case", ["binary", "svr", "nu-svr", "poly", "sigmoid", "tight"])
+def test_several_blocks_at_once(through, monkeypatch, case):
+    kind, options, classes = CASES[case]
+    X, y = problem(1300, classes, spread=1.2)
+    model, verdicts, judge = kind(**options), [], Cells._kept
+    monkeypatch.setattr(Cells, "_kept", lambda *a: verdicts.append(judge(*a)) or verdicts[-1])
+    with through("torch", 72, blocks=4):
+        values = fit_and_evaluate(model, X, y)
+    check(model, X, y, values)
+    assert max(kept.sum() for kept in verdicts) > 1
+
+
+def test_several_blocks_obey_max_iter(through):
+    model = SVC(gamma=5.0, C=100, max_iter=900)
+    with through("torch", 64, blocks=4), pytest.warns(ConvergenceWarning, match="max_iter"):
+        model.fit(*problem(1300, spread=1.2))
+    assert model.n_iter_ == 900
 
 
 @backends
@@ -226,7 +248,7 @@ def test_a_round_waits_for_the_device_only_a_few_times(through, monkeypatch, bac
         counts.append(waits.total() - before)
 
     monkeypatch.setattr(Descent, "_block_step", counted)
-    with through(backend, 32, emulate=True) as waits:
+    with through(backend, 32, emulate=True, blocks=1) as waits:
         model = SVC(gamma=0.3, tol=0.05).fit(X, y)
     assert model.n_iter_.sum() > 3 * len(counts) > 0
     assert max(counts) <= 3, waits

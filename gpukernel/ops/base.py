@@ -163,6 +163,7 @@ class Ops(ABC):
     device: Any  # As `xp` takes it.
     threads: int
     block_rows: int  # The size of block on which `ascend` gets the most done per second.
+    parallel_blocks = 1  # How many blocks of one problem are worth solving at once.
     whole_rows: int  # Up to this size, a problem is solved sooner as a single block.
     dear_cost: float  # Entries that cost this much are better kept than computed again.
     chunk_bytes: int  # Rows to predict are taken this much at a time; more would gain nothing.

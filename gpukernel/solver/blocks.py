@@ -1,6 +1,7 @@
 """Improves small problems, or blocks of large ones, as far as a goal."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,11 @@ LONGEST_RUN = 2e8  # Variables visited in one call, which keeps it to a fraction
 Ascend = Callable[[Variables, np.ndarray, np.ndarray], np.ndarray]
 
 
+def longest_run(sizes: Any) -> Any:
+    """The most steps that one call takes on blocks of these sizes."""
+    return np.minimum(CRAWL * sizes + 1000, int(LONGEST_RUN) // sizes)
+
+
 def improve(
     gram: Gram,
     block: Variables,
@@ -25,7 +31,7 @@ def improve(
 ) -> None:
     """Take pairwise steps in the `chosen` problems, and polish those that crawl."""
     sizes = np.maximum(sizes_of(block.problem_starts), 1)
-    patience = np.minimum(CRAWL * sizes + 1000, int(LONGEST_RUN) // sizes)
+    patience = longest_run(sizes)
     if gram.explicit:  # A polish may then cost less than finding out that it is needed.
         worth = np.maximum(polish.cost(gram, sizes) / polish.step_cost(sizes), 2 * sizes)
         patience = np.minimum(patience, worth + 1).astype(np.int64)

@@ -16,6 +16,7 @@ from gpukernel.gram import Gram
 from gpukernel.ops import Array, Scan, Variables, sizes_of, starts_of
 from gpukernel.solver import polish
 from gpukernel.solver.blocks import improve
+from gpukernel.solver.cells import Cells
 from gpukernel.solver.gradients import Receivers
 from gpukernel.solver.monitor import Ledger
 from gpukernel.solver.program import biases_of, gaps_of
@@ -55,7 +56,8 @@ class Descent:
         self.gram, self.ops, self.ledger, self.twins = gram, gram.ops, ledger, twins
         self.block_rows = min(self.ops.block_rows, gram.largest_block * 3 // 4)
         self.whole_rows = whole_rows(gram, len(ledger.steps))
-        self.on_round = on_round
+        self.violators = math.ceil(VIOLATORS * self.block_rows)
+        self.cells, self.on_round = Cells(gram, ledger, self.block_rows), on_round
 
     def run(self, variables: Variables, goals: np.ndarray, depth: int = 0) -> Scan:
         """Go on until each problem's gap is within its goal, or the ledger stops it."""
@@ -137,42 +139,54 @@ class Descent:
         gaps: np.ndarray,
         goals: np.ndarray,
     ) -> None:
-        index, starts = self.ops.select(
-            self._choose(variables, receivers, scan, gaps), variables.starts
-        )
+        goals = np.maximum(BLOCK_DEPTH * gaps, goals / 3)
+        marks, pairs = self._violators(variables, scan, gaps)
+        candidates, count = self._candidates(variables, scan, gaps), self.cells.count(len(marks))
+        if count > 1 and self.cells.step(variables, receivers, marks, candidates, count, goals[0]):
+            return
+        self._mark_neighbours(variables, receivers, pairs, gaps > 0, candidates, marks)
+        index, starts = self.ops.select(marks, variables.starts)
         block = variables.take(index, starts)
         before = self.ops.copy(block.b)
-        improve(self.gram, block, np.maximum(BLOCK_DEPTH * gaps, goals / 3), gaps > 0, self.ledger)
+        improve(self.gram, block, goals, gaps > 0, self.ledger)
         variables.b[index] = block.b
         receivers.follow(block, block.b - before, variables.g)
 
-    def _choose(
-        self, variables: Variables, receivers: Receivers, scan: Scan, gaps: np.ndarray
-    ) -> Array:
-        """Marks each open problem's next block."""
+    def _violators(self, variables: Variables, scan: Scan, gaps: np.ndarray) -> tuple[Array, Array]:
+        """Marks on the worst violators, and the indices of each open problem's worst pair."""
         ops, groups = self.ops, variables.groups
         marks = ops.zeros(len(variables.b), "bool")
-        violators = math.ceil(VIOLATORS * self.block_rows)
-        ops.mark_each((scan.rise, scan.fall), variables.starts, violators, marks)
-
+        ops.mark_each((scan.rise, scan.fall), variables.starts, self.violators, marks)
         group_gaps = (scan.top_rise + scan.top_fall).reshape(-1, groups)
         worst = (group_gaps.argmax(axis=1) + groups * np.arange(len(gaps)))[gaps > 0]
         pairs = ops.array(np.stack([scan.riser[worst], scan.faller[worst]], axis=1).ravel())
         marks[pairs] |= True  # Assigning a number through indices would wait for a GPU.
+        return marks, pairs
+
+    def _candidates(self, variables: Variables, scan: Scan, gaps: np.ndarray) -> Array:
+        """The free or violating variables: they reach the middle of their group's gap."""
+        half = np.where(gaps > 0, gaps / 2, -1e300).repeat(variables.groups)
+        rise, fall = (
+            self.ops.spread(np.maximum(top, -1e300) - half, variables.starts)
+            for top in (scan.top_rise, scan.top_fall)
+        )
+        return (scan.rise >= rise) | (scan.fall >= fall)
+
+    def _mark_neighbours(
+        self,
+        variables: Variables,
+        receivers: Receivers,
+        pairs: Array,
+        open_: np.ndarray,
+        candidates: Array,
+        marks: Array,
+    ) -> None:
         # K(i, k) - K(k, k) / 2 is largest for the rows k nearest to i in feature space.
-        nearness = ops.zeros((2, len(marks)))
-        weights = ops.array(np.tile(np.eye(2), len(worst)))
-        receivers.add(variables.rows[pairs], starts_of(2 * (gaps > 0)), weights, nearness)
+        nearness = self.ops.zeros((2, len(marks)))
+        weights = self.ops.array(np.tile(np.eye(2), len(pairs) // 2))
+        receivers.add(variables.rows[pairs], starts_of(2 * open_), weights, nearness)
         if not self.gram.constant_diagonal:
             nearness -= self.gram.diagonal[variables.rows] / 2
-
-        # Candidates are free or violating: they reach the middle of their group's gap.
-        half = np.where(gaps > 0, gaps / 2, -1e300).repeat(groups)
-        rising = scan.rise >= ops.spread(np.maximum(scan.top_rise, -1e300) - half, variables.starts)
-        falling = scan.fall >= ops.spread(
-            np.maximum(scan.top_fall, -1e300) - half, variables.starts
-        )
-        count = self.block_rows // 2 - violators * groups
-        ops.bar_unless(rising | falling, nearness)
-        ops.mark_each(nearness, variables.problem_starts, count, marks)
-        return marks
+        self.ops.bar_unless(candidates, nearness)
+        count = self.block_rows // 2 - self.violators * variables.groups
+        self.ops.mark_each(nearness, variables.problem_starts, count, marks)

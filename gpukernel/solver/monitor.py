@@ -67,15 +67,12 @@ class Ledger:
         self.stalled = np.zeros(problems, bool)
         self.crawled = np.zeros(problems)  # What crawling steps have cost since the last polish.
 
-    def of(self, problem: int) -> "Ledger":
-        """One problem's entries, which stay shared with this ledger."""
-        part, one = Ledger(self.monitor, 0), slice(problem, problem + 1)
+    def of(self, problem: int, count: int = 1) -> "Ledger":
+        """The entries of `count` problems from this one on, which stay shared with this ledger."""
+        part, some = Ledger(self.monitor, 0), slice(problem, problem + count)
         part.on_step = self.on_step
-        part.steps, part.stalled, part.crawled = (
-            self.steps[one],
-            self.stalled[one],
-            self.crawled[one],
-        )
+        part.steps, part.stalled = self.steps[some], self.stalled[some]
+        part.crawled = self.crawled[some]
         return part
 
     @contextmanager

@@ -14,7 +14,7 @@ from gpukernel.ops.plain.scans import SPAN, gathered
 from gpukernel.ops.plain.table import TorchTable
 from gpukernel.ops.triton import ascent, scans
 from gpukernel.ops.triton.jit import Cutter
-from gpukernel.ops.triton.points import TritonPoints
+from gpukernel.ops.triton.points import LINES, TritonPoints
 
 SIFT_SPAN = 4096
 LONGEST_SIFTED = SIFT_SPAN**2 // 8  # Each heat still sends eight scores to the final.
@@ -23,6 +23,7 @@ LONGEST_SIFTED = SIFT_SPAN**2 // 8  # Each heat still sends eight scores to the 
 class TritonOps(TorchOps):
     block_rows = 2016  # Just within a program of 2,048, with room for the worst pair.
     whole_rows = ascent.LARGEST
+    parallel_blocks = LINES  # Their seeds take one pass over the rows.
 
     def __init__(self, device: torch.device, capability: tuple[int, int]) -> None:
         super().__init__(device)
