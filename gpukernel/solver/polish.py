@@ -5,17 +5,22 @@ have ended by steps alone takes at most twice as long. Costs are rough nanosecon
 counts rather than a clock, so that a fit is repeatable.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from gpukernel.gram import EPSILON, Gram
 from gpukernel.ops import Variables, one_segment, sizes_of
 from gpukernel.solver import interior
+from gpukernel.solver.blas import ONE_BLAS_THREAD
 from gpukernel.solver.monitor import Monitor
 from gpukernel.solver.program import Program
 from gpukernel.solver.start import feasible
 
 SOLVES = 20  # A typical number of iterations.
 LARGEST_DENSE = 4000  # One factorisation of this size takes a fraction of a second.
+# BLAS's threads spin for about this long after a call, on the cores that the next steps need.
+THREADED_COST = 1e8
 
 
 def step_cost(block_rows: np.ndarray | int) -> np.ndarray | float:
@@ -52,7 +57,8 @@ def polish(gram: Gram, variables: Variables, goal: float, monitor: Monitor) -> N
         precise = gram.at(np.float64)
         K = interior.DenseHessian(ops.host(precise.block(own.rows)), EPSILON[np.float64])
     group = np.arange(own.groups).repeat(sizes_of(starts))
-    with np.errstate(all="ignore"):
+    small = ops.threads == 1 or cost(gram, size)[0] < THREADED_COST
+    with np.errstate(all="ignore"), ONE_BLAS_THREAD if small else nullcontext():
         new = interior.minimise(
             K, b, g, low, high, group, own.epsilon, goal, lambda: monitor.expired
         )
