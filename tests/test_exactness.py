@@ -140,6 +140,15 @@ def test_values_that_fit_a_byte_lose_nothing(kind, kernel, lattice, columns, dev
     assert_exact(model, X, y)
 
 
+@every_kind
+@pytest.mark.parametrize("stray", [1.0, 0.5])
+def test_sparse_flags_lose_nothing(kind, stray, device):
+    X, y = problem(kind, 2500, 150, classes=3)
+    X = (np.linspace(-1, 6, 150).clip(max=2.2) < X).astype(np.float32)
+    X[1001, :3] = stray  # Unseen by a sample.
+    assert_exact(make(kind, gamma=0.05, device=device).fit(X, y), X, y)
+
+
 @pytest.mark.parametrize("kind", ["SVC", "SVR"])
 def test_wide_rows_whose_signal_rounding_would_erase(kind, device):
     X, y = problem(kind, 2500, 200)

@@ -10,6 +10,7 @@ from oracles import gram as reference
 
 from gpukernel import kernels, ops
 from gpukernel.gram import gram_of
+from gpukernel.ops.cpu.vector import HAS_LOOK_UP
 
 KERNELS = {
     "rbf": lambda gamma: kernels.RBF(gamma),
@@ -115,3 +116,67 @@ def test_twins_are_rows_equal_in_every_value_and_in_label(layout, device):
     labels = np.r_[np.zeros(41), 1.0, 0.0]
     firsts = gram.ops.host(gram.first_twins(gram.ops.array(labels)))
     assert_array_equal(firsts, np.r_[0:40, 5, 41, 5])
+
+
+@pytest.mark.parametrize("columns", [1, 3, 16, 17])
+def test_gaussian_entries_are_good_to_a_few_roundings(columns):
+    X = np.random.default_rng(0).uniform(-1, 1, (300, columns))
+    K, gram = reference(X, X, "rbf", 1 / columns, 3, 0), build(kernels.RBF(1 / columns), X)
+    for precision, error in ((np.float32, 1e-6), (np.float64, 4e-15)):
+        for count in (1, 24, 25):  # Around the length of a float32 sum.
+            weights = np.full((1, count), 1 / count)
+            sums = product(gram.at(precision), np.arange(300), np.arange(count), weights)
+            assert_allclose(sums, weights @ K[:count], rtol=error)
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_folds_compute_the_entries_that_they_share_once(layout, precision, monkeypatch):
+    (X, gamma), rng = rows_of(layout, 400), np.random.default_rng(0)
+    K, gram = reference(X, X, "rbf", gamma, 3, 0), build(kernels.RBF(gamma), X).at(precision)
+    rows, columns = rng.integers(0, 400, (5, 380)), rng.integers(0, 150, (5, 200))
+    weights, out, gathered = rng.normal(size=(5, 200)) / 15, np.ones((1, rows.size)), []
+    sources = gram.points.sources
+    monkeypatch.setattr(gram.points, "sources", lambda r: gathered.append(len(r)) or sources(r))
+
+    view = gram.view(rows.ravel(), 380 * np.arange(6))
+    gram.matmul(view, columns.ravel(), 200 * np.arange(6), weights.reshape(1, -1), out)
+
+    expected = [1 + w @ K[np.ix_(c, r)] for w, c, r in zip(weights, columns, rows, strict=True)]
+    assert_allclose(out.reshape(5, -1), expected, atol=ERROR[precision])
+    assert gathered[-1] <= 150
+
+
+def flags_of(count, columns, flag, seed=0):
+    """Columns that are set in most rows, in some, and in hardly any."""
+    shares = np.minimum(0.9, 3 / (1 + np.arange(columns)))[::-1]
+    return flag * (np.random.default_rng(seed).random((count, columns)) < shares)
+
+
+@pytest.mark.skipif(not HAS_LOOK_UP, reason="flags need AVX-512")
+@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(
+    ("columns", "flag", "gamma"), [(121, 1.0, 0.05), (302, -0.3, 0.2), (2048, 2.0, 2.0)]
+)
+def test_flags_are_counted_exactly(columns, flag, gamma, container):
+    X, rng = flags_of(600, columns, flag), np.random.default_rng(0)
+    X[1, :100], X[2, 20:120], X[3] = flag, flag, 0
+    K = reference(X, X, "rbf", gamma, 3, 0)
+    gram = build(kernels.RBF(gamma), container(X)).exactly_coded()
+    assert gram.table.data.sparse
+    for size in (1, 127, 129, 600):
+        rows = np.arange(size)
+        assert_allclose(gram.block(rows), K[:size, :size], rtol=2e-7, atol=1e-18)
+        for outputs in (1, 2):
+            weights = rng.normal(size=(outputs, 50)) / 7
+            sums = product(gram, rows, np.arange(50), weights)
+            assert_allclose(sums, weights @ K[:50, :size], atol=1e-6)
+
+
+@pytest.mark.skipif(not HAS_LOOK_UP, reason="flags need AVX-512")
+def test_rows_that_are_not_flags_are_marked():
+    X, new = flags_of(600, 300, 1.0), flags_of(6, 300, 1.0, seed=1)
+    new[0, 0], new[1, -1], new[2, -1], new[3, 5], new[4, :200] = 0.5, 2, -1, -1, 1
+    gram = build(kernels.RBF(0.1), X)
+    assert gram.like(new).coded(exact=True).inexact.tolist() == [True] * 5 + [False]
+    assert build(kernels.Polynomial(2, 0.1, 1), X).exactly_coded() is None

@@ -1,8 +1,9 @@
 """Pairwise ascent on one dense block, whose rows may be computed only when a step needs them.
 
 The loop works in the block's precision, on a copy of the gradient that it keeps shifted so that
-the contested values lie near zero. Each of a step's two searches is one vector pass: the index
-of a score rides in its low bits.
+the contested values lie near zero. A step raises the variable that gains most by rising, and lowers
+its best partner. Each of the two searches is one vector pass: the index of a score rides in its
+low bits.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from gpukernel.ops.cpu.vector import (
     tag_of,
     tag_of_highest,
     tagged,
+    with_lanes,
 )
 
 PASS = 2  # Registers that a pass takes at once. Rows of a block are readable to a multiple of it.
@@ -32,10 +34,10 @@ PASS = 2  # Registers that a pass takes at once. Rows of a block are readable to
 # Rows of the lines buffer. A variable gains RISE - G by rising and FALL + G by falling; each
 # group has its own pair, in which the other group's variables are barred.
 G, HALF_DIAGONAL, RISE, FALL = range(4)
-LINES = 6
+LINES = 6  # At least one register's room follows them.
 # The cursor keeps a half-chosen step while its caller computes a missing row.
-STEPS, GROUP, SETTLED, FIRST, SECOND, RISING = range(6)
-CURSOR = 6
+STEPS, GROUP, SETTLED, FIRST, SECOND = range(5)
+CURSOR = 5
 
 
 class Block(NamedTuple):
@@ -121,24 +123,39 @@ def advance(K: np.ndarray, block: Block, state: State, goal: float, limit: int) 
         mask = 2 * mask + 1
     resolution = 6e-8 if lines.itemsize == 4 else 1e-16
     steps, settled, i, j = cursor[STEPS], cursor[SETTLED], cursor[FIRST], cursor[SECOND]
-    group, rising = cursor[GROUP] if block.split else 1, cursor[RISING]
+    group = cursor[GROUP] if block.split else 1
     step, raised, lowered, missing = 0.0, 0, 0, -1
     while True:
         rise, fall = (RISE + 2 * group) * length, (FALL + 2 * group) * length
         first, last = (block.split, size) if group else (0, block.split)
         if i < 0:
-            rises = falls = full(lines, barred, PASS)
+            rises = full(lines, barred, PASS)
             for k in range(0, size, width):
                 g = load(lines, k, PASS)
                 if step:
                     g = fma(load(K, raised + k, PASS) - load(K, lowered + k, PASS), step, g)
                     store(lines, k, g)
                 rises = maximum(rises, tagged(load(lines, rise + k, PASS) - g, k, mask))
-                falls = maximum(falls, tagged(load(lines, fall + k, PASS) + g, k, mask))
-            step, top_rise, top_fall = 0.0, largest(rises), largest(falls)
-            gap = top_rise + top_fall
             if steps >= limit:
                 break
+            step, i = 0.0, min(tag_of(largest(with_lanes(rises)), mask), size - 1)
+        if get(places, i) < 0:
+            missing = i
+            break
+        if j < 0:
+            top_rise, row = get(lines, rise + i) - get(lines, i), get(places, i)
+            half = get(lines, HALF_DIAGONAL * length + i)
+            floor = resolution * abs(half) - 1 / barred
+            falls = full(lines, barred, PASS)
+            best = full(lines, -0.0, PASS)  # As an integer, the lowest.
+            for k in range(first // width * width, last, width):
+                gains = load(lines, k, PASS) + load(lines, fall + k, PASS)
+                halves = load(lines, HALF_DIAGONAL * length + k, PASS) + half
+                bend = maximum(halves - load(K, row + k, PASS), floor)
+                falls = maximum(falls, gains)
+                best = higher_rank(best, tagged(rank(gains + top_rise, bend), k, mask))
+            top_fall = largest(falls)
+            gap = top_rise + top_fall
             lopsided = abs(top_rise - top_fall) > 8 * max(abs(gap), goal)
             if lopsided and min(top_rise, top_fall) > barred / 2 and settled >= 0:
                 # The tags blur values in proportion to their size, so bring the tops to zero.
@@ -146,37 +163,19 @@ def advance(K: np.ndarray, block: Block, state: State, goal: float, limit: int) 
                 state.shifts[group] += shift
                 for k in range(first, last):
                     put(lines, k, get(lines, k) + shift)
-                settled = ~settled
+                settled, i = ~settled, -1
                 continue
             settled = max(settled, ~settled)
             if not gap > goal:
                 settled += 1
                 if settled >= groups:
                     break
-                group = 1 - group
+                group, i = 1 - group, -1
                 continue
-            rising = np.int64(top_rise >= top_fall)
-            i = tag_of(top_rise if rising else top_fall, mask)
-        if get(places, i) < 0:
-            missing = i
-            break
-        if j < 0:
-            sign, row = 1.0 if rising else -1.0, get(places, i)
-            gain = get(lines, (rise if rising else fall) + i) - sign * get(lines, i)
-            partners, half = fall if rising else rise, get(lines, HALF_DIAGONAL * length + i)
-            floor = resolution * abs(half) - 1 / barred
-            best = full(lines, -0.0, PASS)  # As an integer, the lowest.
-            for k in range(first // width * width, last, width):
-                slope = fma(load(lines, k, PASS), sign, load(lines, partners + k, PASS) + gain)
-                halves = load(lines, HALF_DIAGONAL * length + k, PASS) + half
-                bend = maximum(halves - load(K, row + k, PASS), floor)
-                best = higher_rank(best, tagged(rank(slope, bend), k, mask))
-            j = min(tag_of_highest(best, mask), size - 1)
+            j = min(tag_of_highest(with_lanes(best), mask), size - 1)
         if get(places, j) < 0:
             missing = j
             break
-        if not rising:
-            i, j = j, i
         raised, lowered = get(places, i), get(places, j)
         slope_ = np.float64(get(lines, rise + i) - get(lines, i))
         slope_ += np.float64(get(lines, fall + j) + get(lines, j))
@@ -199,23 +198,32 @@ def advance(K: np.ndarray, block: Block, state: State, goal: float, limit: int) 
         i = j = -1
         group = 1 - group if groups == 2 else group
     cursor[STEPS], cursor[GROUP], cursor[SETTLED] = steps, group, settled
-    cursor[FIRST], cursor[SECOND], cursor[RISING] = i, j, rising
+    cursor[FIRST], cursor[SECOND] = i, j
     return missing
 
 
 @inner
-def likely_next(block: Block, state: State, chosen: np.ndarray, scores: np.ndarray) -> int:
+def likely_next(state: State, chosen: np.ndarray, scores: np.ndarray) -> int:
     """Extend chosen[:1] with the worst violators whose rows are missing. Returns the new count."""
-    count, length = 1, state.length
-    for k in range(len(block.b)):
-        line, g = (RISE + 2 * (k >= block.split)) * length + k, get(state.lines, k)
-        score = max(get(state.lines, line) - g, get(state.lines, line + length) + g)
-        wanted = count < len(chosen) or score > scores[count - 1]
-        if wanted and score > 0 and get(state.places, k) < 0 and k != chosen[0]:
-            count = min(count + 1, len(chosen))
-            at = count - 1
-            while at > 1 and scores[at - 1] < score:
-                chosen[at], scores[at] = chosen[at - 1], scores[at - 1]
-                at -= 1
-            chosen[at], scores[at] = k, score
+    count, length, lines, bar = 1, state.length, state.lines, 0.0
+    for first in range(0, length, lanes(lines)):
+        g = load(lines, first, 1)
+        gains = full(lines, 0, 1)
+        for line in range(RISE * length + first, LINES * length, 2 * length):
+            gains = maximum(
+                gains, maximum(load(lines, line, 1) - g, load(lines, line + length, 1) + g)
+            )
+        if largest(gains) <= bar:
+            continue
+        store(lines, LINES * length, gains)
+        for k in range(first, first + lanes(lines)):
+            score = get(lines, LINES * length + k - first)
+            if score > bar and get(state.places, k) < 0 and k != chosen[0]:
+                count = min(count + 1, len(chosen))
+                at = count - 1
+                while at > 1 and scores[at - 1] < score:
+                    chosen[at], scores[at] = chosen[at - 1], scores[at - 1]
+                    at -= 1
+                chosen[at], scores[at] = k, score
+                bar = scores[count - 1] if count == len(chosen) else 0.0
     return count

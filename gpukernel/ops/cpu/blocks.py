@@ -58,7 +58,7 @@ def batch_of(
 
 
 def workspace(threads: int, size: int, dtype: Any) -> Workspace:
-    length = padded(size, dtype)
+    length = padded(size, dtype)  # Longer than any problem's lines.
     lines = aligned(threads * ascent.LINES * length, dtype).reshape(threads, -1)
     integers = np.empty((threads, ascent.CURSOR + AHEAD + length), np.int64)
     return Workspace(lines, integers, np.empty((threads, 16)))
@@ -168,7 +168,7 @@ def ascend_lazily(
                 chosen[0] = ascent.advance(K, block, state, goal, limit)
                 if chosen[0] < 0:
                     break
-                new = ascent.likely_next(block, state, chosen, floats[2:]) if ahead > 1 else 1
+                new = ascent.likely_next(state, chosen, floats[2:]) if ahead > 1 else 1
                 for k in range(new):
                     read_source(rows, link, members[chosen[k]], sources, source + k)
                     state.places[chosen[k]] = used + k * stride

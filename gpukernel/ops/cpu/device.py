@@ -1,5 +1,6 @@
 """The CPU's `Ops`."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +30,8 @@ class CpuOps(Ops):
     chunk_bytes = 32 * 2**20
     tile_rows = 512
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, crew: team.Crew | None = None) -> None:
+        self.threads, self.crew = threads, crew or team.Crew(threads)
 
     def array(self, values: np.ndarray | torch.Tensor) -> np.ndarray:
         return values.cpu().numpy() if isinstance(values, torch.Tensor) else values
@@ -60,7 +61,7 @@ class CpuOps(Ops):
         return CpuTable(X, choose_layout(X, centred, budget_bytes), self.threads)
 
     def points(self, table: Table, link: Link, precision: Precision) -> CpuPoints:
-        return CpuPoints(cast(CpuTable, table), link, precision, self.threads)
+        return CpuPoints(cast(CpuTable, table), link, precision, self.crew)
 
     def select(self, mask: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         index = mask.nonzero()[0]
@@ -110,10 +111,16 @@ class CpuOps(Ops):
     def share(self, work: Callable[[Ops, int], T], count: int, workers: int) -> list[T]:
         if workers == 1:
             return super().share(work, count, workers)
-        part = CpuOps(max(1, self.threads // workers))
-        pool = ThreadPoolExecutor(workers)
+        crew, ended = team.Crew(self.threads, workers), itertools.count(1)
+        part, pool = CpuOps(crew.each, crew), ThreadPoolExecutor(workers)
+
+        def call(k: int) -> T:
+            result = work(part, k)
+            crew.callers = min(workers, count - next(ended))
+            return result
+
         try:
-            return list(pool.map(lambda k: work(part, k), range(count)))
+            return list(pool.map(call, range(count)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

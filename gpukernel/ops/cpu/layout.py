@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from gpukernel.ops.base import Matrix
 from gpukernel.ops.cpu.codes import Code, choose_code
+from gpukernel.ops.cpu.flags import choose_flag
 from gpukernel.ops.sample import column_medians, sample_rows
 
 NARROW = 1024  # Up to this many columns, sparse input is judged exactly as dense input is.
@@ -31,6 +32,7 @@ class Layout:
     width: int  # The columns that a panel holds.
     places: np.ndarray | None = None  # Sparse: 1 + each column's place in a panel, or 0 if cold.
     code: Code | None = None
+    flag: float = 0.0  # Sparse: the only value but 0 in the sample, if rows can go as `flags`.
 
 
 def choose_layout(X: Matrix, centred: bool, budget_bytes: int) -> Layout:
@@ -68,4 +70,5 @@ def _sparse_layout(sample: Matrix, used: np.ndarray, shares: np.ndarray, centred
     # A sparse multiply-add loads its own operand, where six dense ones share theirs.
     cost = 4 + np.count_nonzero(values != centre) / rows * (1.5 if len(hot) <= L1_COLUMNS else 3)
     cost += cold.sum() + COLD_PRODUCT * float((cold * (cold - 1 / rows)).sum())
-    return Layout(centre[order[: np.count_nonzero(centre)]], cost, len(hot), places)
+    centre = centre[order[: np.count_nonzero(centre)]]
+    return Layout(centre, cost, len(hot), places, flag=choose_flag(sample))

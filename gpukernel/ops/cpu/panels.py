@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukernel.ops.cpu import flags
 from gpukernel.ops.cpu.jit import inline, inner, summing
 from gpukernel.ops.cpu.table import Rows, value_at
 from gpukernel.ops.cpu.vector import REGISTERS, full, get, lanes, put, put_bits, store, transpose
@@ -85,6 +86,8 @@ def read_source(rows: Rows, link: Link, i: int, sources: Sources, j: int) -> Non
     sources.bounds[2 * j + 1] = rows.bounds[2 * i + 1] + shift
     sources.bounds[2 * j + 2] = rows.bounds[2 * i + 2] + shift
     sources.offsets[j] = link.norm_weight * norm + link.constant
+    if rows.coded:
+        flags.write_source(rows.bounds[2 * i + 2] - rows.bounds[2 * i], sources.offsets, j)
 
 
 @inner
@@ -97,6 +100,12 @@ def pack(
     if rows.sparse or len(index) < span:
         for at in range(0, (len(index) + span - 1) // span * (width + 1) * span, span):
             store(sheet, at, full(sheet, 0, PANEL))
+    if rows.sparse and rows.coded:
+        for target in range(len(index)):
+            bound = 2 * get(index, target)
+            own = rows.columns[get(rows.bounds, bound) : get(rows.bounds, bound + 2)]
+            flags.write_target(own, width, sheet, target)
+        return
     if rows.sparse:
         _scatter(rows, link, index, sheet, sheets.postings[slot * sheets.posting_size :], sheets)
         return

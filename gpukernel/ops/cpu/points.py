@@ -1,6 +1,7 @@
 """Kernel entries on the CPU: sizes the buffers, and hands the tasks to a team."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from gpukernel.ops.cpu.table import CpuTable
 from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned
 from gpukernel.ops.link import Link
 
-# Panels that outgrow the cores' own caches are no quicker to read back than to pack again.
-KEEP_BYTES = 4 * 2**20
+# Panels that outgrow the shared cache are no quicker to read back than to pack again.
+KEEP_BYTES = 32 * 2**20
 SHEET_ROWS = 512, 4096  # Rows that share an index, and so the cost of looking up a cold column.
 SHEET_BYTES = 2**21  # Of hot columns. A strip reads them all, so they should stay in a cache.
 EAGER_ROWS = 1280  # A busy block up to this size has all its rows computed at once, by a team.
 BUSY_STEPS = 0.25  # Per variable. A row costs about twice as much alone as among others.
 DEAR_COLUMNS = 48  # From here on, one row at a time is limited by reading the panels.
+OUTPUT_COST = 0.4  # Of weighing a register of entries for one more output.
+POOLING_SOURCES = 32  # Setting up a pooled product costs as much as so many of its sources.
 
 
 class Shape(NamedTuple):
@@ -40,9 +43,15 @@ class PackedTargets:
     sheets: Sheets | None  # Kept ones, once they are packed.
 
 
+class Gathered(NamedTuple):
+    table: CpuTable
+    rows: np.ndarray
+    sources: Sources
+
+
 class CpuPoints(Points):
-    def __init__(self, table: CpuTable, link: Link, precision: Precision, threads: int) -> None:
-        self.table, self.link, self.dtype, self.threads = table, link, precision, threads
+    def __init__(self, table: CpuTable, link: Link, precision: Precision, crew: team.Crew) -> None:
+        self.table, self.link, self.dtype, self.crew = table, link, precision, crew
         if table.data.coded and table.layout.code:
             # The link's argument is then scale * (the sum that `CpuTable.coded` names) + constant.
             scale = (link.scale * table.layout.code.step) ** 2 / 2
@@ -53,6 +62,10 @@ class CpuPoints(Points):
         self.entry_cost = (table.cost + 12) * 0.25 / self.lanes
         self.cache = np.empty(0, precision)
         self.busy = False  # Whether the last block took so many steps that it used most rows.
+
+    @property
+    def threads(self) -> int:
+        return self.crew.each
 
     def _shape(self, rows: np.ndarray, wanted: int) -> Shape:
         """How to cut these rows into sheets, each of about `wanted` rows if that helps."""
@@ -67,6 +80,9 @@ class CpuPoints(Points):
         cold = int((totals[length:] - totals[:-length]).max()) + 1
         size = depth * hot + -(-cold // self.lanes) * self.lanes
         return Shape(size, 3 * cold + 1, cold, depth, size * self.itemsize + 12 * cold)
+
+    def _slots(self, rows: int, shape: Shape) -> int:
+        return -(-rows // (shape.depth * self.span))
 
     def _sheets(self, slots: int, shape: Shape) -> Sheets:
         values = aligned(slots * shape.size, self.dtype)
@@ -92,27 +108,65 @@ class CpuPoints(Points):
         targets = Targets(rows, np.ascontiguousarray(starts), sheet_starts, kept)
         return PackedTargets(self.table, targets, shape, None)
 
-    def sources(self, rows: np.ndarray) -> Sources:
+    def sources(self, rows: np.ndarray) -> Gathered:
         sparse = self.table.data.sparse
         sources = self._empty_sources(len(rows), self.table.lengths[rows].sum() if sparse else 0)
         # Each sparse source starts where the last one ends, so one thread gathers them.
         threads, cost = 1 if sparse else self.threads, len(rows) * (10 + 0.3 * self.table.cost)
         job = (self.table.data, self.link, rows, sources)
         team.run(products.gather, threads, len(rows), cost, *job)
-        return sources
+        return Gathered(self.table, rows, sources)
 
     def multiply(
         self,
         targets: PackedTargets,
-        sources: Sources,
+        sources: Gathered,
         starts: np.ndarray,
         weights: np.ndarray,
         out: np.ndarray,
     ) -> None:
+        alike = len(weights) == 1 and targets.table is sources.table is self.table
+        if alike and self._multiply_pooled(
+            targets.targets, sources.rows, starts, weights[0], out[0]
+        ):
+            return
         unused = np.empty(0, self.dtype)
         self._sweep(targets, sources, starts, weights.astype(self.dtype, order="C"), out, unused, 0)
 
-    def fill(self, targets: PackedTargets, sources: Sources, out: np.ndarray) -> None:
+    def _multiply_pooled(
+        self,
+        targets: Targets,
+        rows: np.ndarray,
+        starts: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,
+    ) -> bool:
+        """Compute once the entries that segments share, as folds do, if that is quicker.
+
+        Every row of the table then meets every source, with an output for each segment.
+        """
+        segments, size = len(starts) - 1, self.table.rows
+        if segments < 2 or 2 * len(targets.members) < segments * size:
+            return False
+        apart = self.entry_cost * float(sizes_of(targets.starts) @ sizes_of(starts))
+        each = size * (self.entry_cost + OUTPUT_COST * segments / self.lanes)
+        if each * (sizes_of(starts).max() + POOLING_SOURCES) > apart:
+            return False
+        pool, places = np.unique(rows, return_inverse=True)
+        if each * (len(pool) + POOLING_SOURCES) > apart:
+            return False
+        places += np.arange(segments).repeat(sizes_of(starts)) * len(pool)
+        lines = np.bincount(places, weights, segments * len(pool)).reshape(segments, -1)
+        sums, everyone = (
+            np.zeros((segments, size)),
+            self.targets(np.arange(size), one_segment(size), 0),
+        )
+        self.multiply(everyone, self.sources(pool), one_segment(len(pool)), lines, sums)
+        for line, (first, last) in zip(sums, pairwise(targets.starts), strict=True):
+            out[first:last] += line[targets.members[first:last]]
+        return True
+
+    def fill(self, targets: PackedTargets, sources: Gathered, out: np.ndarray) -> None:
         if out.size:
             unused = np.empty((0, 0), self.dtype), np.empty((0, 0))
             self._sweep(targets, sources, one_segment(len(out)), *unused, *blocks.flat(out))
@@ -120,7 +174,7 @@ class CpuPoints(Points):
     def _sweep(
         self,
         packed: PackedTargets,
-        sources: Sources,
+        sources: Gathered,
         starts: np.ndarray,
         weights: np.ndarray,
         out: np.ndarray,
@@ -136,7 +190,7 @@ class CpuPoints(Points):
         threads = team.team_size(self.threads, count, cost)
         sheets = packed.sheets or self._sheets(count if targets.kept else threads, shape)
         sums = np.empty((threads, len(weights) * length + 16))
-        inputs = (packed.table.data, self.link, targets, sheets, ready, sources)
+        inputs = (packed.table.data, self.link, targets, sheets, ready, sources.sources)
         outputs = (out, matrix, stride, self._scratch(threads, shape), sums)
         starts = np.ascontiguousarray(starts)
         team.run(products.sweep, threads, count, cost, *inputs, starts, weights, *outputs)
@@ -156,7 +210,7 @@ class CpuPoints(Points):
             return batch.steps
         sizes = sizes_of(batch.starts)[batch.order]
         size, shape = int(sizes[0]), self._shape(variables.rows, int(sizes[0]))
-        area, slots = size * blocks.padded(size, self.dtype), -(-size // (shape.depth * self.span))
+        area, slots = size * blocks.padded(size, self.dtype), self._slots(size, shape)
         fitting = budget_bytes // (area * self.itemsize + slots * shape.bytes)
         cost = float(sizes @ sizes) * (self.entry_cost + 0.3)
         threads = team.team_size(min(self.threads, fitting), len(sizes), cost)
@@ -166,16 +220,22 @@ class CpuPoints(Points):
         if len(sizes) == 1 and self.busy and size <= EAGER_ROWS:
             self._ascend_eagerly(batch, variables.rows)
         else:
-            self._ascend_lazily(batch, variables.rows, shape, threads, cost)
+            cache = self.cache[: threads * area].reshape(threads, area)
+            self._ascend_lazily(batch, variables.rows, size, shape, cache, cost)
         self.busy = batch.steps.sum() > BUSY_STEPS * size
         return batch.steps
 
     def _ascend_lazily(
-        self, batch: blocks.Batch, index: np.ndarray, shape: Shape, threads: int, cost: float
+        self,
+        batch: blocks.Batch,
+        index: np.ndarray,
+        size: int,
+        shape: Shape,
+        cache: np.ndarray,
+        cost: float,
     ) -> None:
-        problem = batch.order[0]
-        size = int(batch.starts[problem + 1] - batch.starts[problem])
-        area, slots = size * blocks.padded(size, self.dtype), -(-size // (shape.depth * self.span))
+        """`size` is the largest problem's, and `cache` has a row for each thread."""
+        threads, slots = len(cache), self._slots(size, shape)
         sparse, count = self.table.data.sparse, threads * (blocks.AHEAD + 1)
         longest = int(self.table.lengths[index].max()) if sparse else 0
         sources = self._empty_sources(count, count * longest)
@@ -196,7 +256,7 @@ class CpuPoints(Points):
             sources,
             ahead,
             self._scratch(threads, shape),
-            self.cache[: threads * area].reshape(threads, area),
+            cache,
         )
 
     def _ascend_eagerly(self, batch: blocks.Batch, index: np.ndarray) -> None:

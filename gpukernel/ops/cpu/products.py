@@ -8,7 +8,7 @@ from gpukernel.ops.cpu.jit import entry, inner
 from gpukernel.ops.cpu.panels import PANEL, STRIP, Sheets, Sources, pack, read_source
 from gpukernel.ops.cpu.table import Rows, segment_of
 from gpukernel.ops.cpu.team import claim
-from gpukernel.ops.cpu.tiles import cold_dots, entries
+from gpukernel.ops.cpu.tiles import cold_dots, entries, gaussian_sums, is_narrow
 from gpukernel.ops.cpu.vector import accumulate, fma, full, get, lanes, load, put
 from gpukernel.ops.link import EXP2, Link
 
@@ -57,6 +57,10 @@ def sheet_entries(
     `exact`. Without, each row of `weights` adds its sums to a sheet's length of `sums`.
     """
     span, outputs, cold = PANEL * lanes(tiles), len(weights), sheets.buckets > 0
+    if link.function == EXP2 and outputs == 1 and is_narrow(rows, cold):  # A sheet is one panel.
+        values = sheets.values[slot * sheets.size :]
+        gaussian_sums(rows.sparse, rows.width, values, size, sources, begin, end, weights[0], sums)
+        return
     panels = (size + span - 1) // span
     for j in range(begin, end, STRIP):
         count = min(STRIP, end - j)
@@ -71,11 +75,7 @@ def sheet_entries(
                 to, step = tile, span
             line = weights[0] if outputs else tile
             job = panel, size - p * span, cold, sources, j, count, tile, line, own, to
-            if link.function == EXP2 and not step:
-                # With these constants, LLVM gives the commonest case loops without branches.
-                entries(rows, link, np.int64(EXP2), *job, np.int64(0))
-            else:
-                entries(rows, link, link.function, *job, step)
+            entries(rows, link, *job, step)
             for output in range(outputs if staged else 0):
                 total, line = full(tile, 0, PANEL), weights[output]
                 for k in range(count):

@@ -9,19 +9,21 @@ import scipy.sparse as sp
 import torch
 
 from gpukernel.ops.base import Matrix, Table
-from gpukernel.ops.cpu import team
+from gpukernel.ops.cpu import flags, team
 from gpukernel.ops.cpu.jit import entry, inner, summing
 from gpukernel.ops.cpu.layout import Layout
 from gpukernel.ops.cpu.team import claim
 from gpukernel.ops.cpu.vector import get, put
-from gpukernel.ops.link import Link
+from gpukernel.ops.link import EXP2, Link
 
 
 class Rows(NamedTuple):
     """A table as compiled code sees it. One type for every layout means one compilation."""
 
     sparse: bool
-    coded: bool  # Then `columns` has each row's `width` words of codes, and its two offsets.
+    # Coded and dense: `columns` has each row's `width` words of codes, and its two offsets.
+    # Coded and sparse: the rows are `flags`, every entry is hot, and `single` has their powers.
+    coded: bool
     width: int
     single: np.ndarray  # Dense float32 values, row after row, or empty.
     double: np.ndarray  # Dense float64 values; or sparse ones, which are already shifted.
@@ -90,6 +92,8 @@ class CpuTable(Table):
         return CpuTable(X, self.layout, self.threads)
 
     def coded(self, link: Link, *, exact: bool, budget_bytes: int) -> "CpuTable | None":
+        if self.layout.flag and exact and link.stationary and link.function == EXP2:
+            return self._as_flags(link)
         code, words = self.layout.code, -(-self.columns // 4)
         if code is None or (exact and code.slack < 0) or 4 * words * self.rows > budget_bytes:
             return None
@@ -101,6 +105,17 @@ class CpuTable(Table):
         outputs = codes.view(np.int8), codes, table.inexact
         team.run(_encode, self.threads, self.rows, self._read_cost(self.rows), *job, *outputs)
         table.data = self.data._replace(coded=True, width=words, columns=codes.reshape(-1))
+        return table
+
+    def _as_flags(self, link: Link) -> "CpuTable":
+        layout, table, columns = self.layout, copy(self), np.empty_like(self.data.columns)
+        table.inexact, table.cold_lengths = np.empty(self.rows, bool), None
+        table.cost = layout.cost / 4
+        places = layout.width - 1 + np.cumsum(layout.places == 0)
+        job = (self.data, layout.flag, places, columns, table.inexact)
+        team.run(_list_flags, self.threads, self.rows, self._read_cost(self.rows), *job)
+        powers, words = _frozen(flags.powers(link, layout.flag)), -(-self.columns // 4)
+        table.data = self.data._replace(coded=True, width=words, single=powers, columns=columns)
         return table
 
     def _read_cost(self, rows: int) -> float:
@@ -257,6 +272,31 @@ def _encode(
                 total += code
             # A target's codes are raised by 128 to be unsigned, which its sources take back.
             words[i, width], words[i, width + 1], inexact[i] = offset, offset - 256 * total, misses
+
+
+@entry
+def _list_flags(
+    tickets: np.ndarray,
+    thread: int,
+    rows: Rows,
+    flag: float,
+    places: np.ndarray,
+    columns: np.ndarray,
+    inexact: np.ndarray,
+) -> None:
+    """Give each cold entry its column's place. A column whose centre is `flag` holds -flag."""
+    while True:
+        first, last = claim(tickets, thread)
+        if first == last:
+            return
+        for i in range(first, last):
+            begin, cold, end = rows.bounds[2 * i], rows.bounds[2 * i + 1], rows.bounds[2 * i + 2]
+            other = end - begin > flags.MOST_FLAGS
+            for at in range(begin, end):
+                place = get(rows.columns, at) if at < cold else get(places, get(rows.columns, at))
+                other |= get(rows.double, at) != (-flag if place < len(rows.centre) else flag)
+                put(columns, at, place)
+            inexact[i] = other
 
 
 @summing

@@ -86,6 +86,17 @@ def _work(job: list[Any], thread: int) -> None:
 _POOL = _Pool()
 
 
+class Crew:
+    """Threads that several callers divide among them. Those who end leave theirs to the rest."""
+
+    def __init__(self, threads: int, callers: int = 1) -> None:
+        self.threads, self.callers = threads, callers
+
+    @property
+    def each(self) -> int:
+        return max(1, self.threads // max(self.callers, 1))
+
+
 def team_size(threads: int, tasks: int, cost: float) -> int:
     """How many of `threads` are worth using on a job of that total cost."""
     return max(1, min(threads, tasks, int(cost / WAKE_COST)))

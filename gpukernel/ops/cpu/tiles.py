@@ -1,7 +1,7 @@
 """One tile of kernel entries: a strip of sources against a panel of targets.
 
-Entries go from registers straight into a weighted sum, or are stored. Dense dot products pass
-through the L1 cache on the way, since they need every register for themselves.
+Entries go from registers straight into a weighted sum, or are stored. Wide, dense dot products
+pass through the L1 cache on the way, since they need every register for themselves.
 """
 
 import math
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukernel.ops.cpu.jit import inline
+from gpukernel.ops.cpu import flags
+from gpukernel.ops.cpu.jit import inline, inner
 from gpukernel.ops.cpu.panels import PANEL, PART, STRIP, Sheets, Sources, bucket_of
 from gpukernel.ops.cpu.table import Rows
 from gpukernel.ops.cpu.vector import (
@@ -30,6 +31,8 @@ from gpukernel.ops.cpu.vector import (
 from gpukernel.ops.link import EXP2, POWER, Link
 
 RUN = 96  # Columns in one float32 sum. Much longer runs lose a gap of 1e-3 on wide rows.
+HALF = PANEL // 2
+FEW_COLUMNS = 16  # Wider dense rows gain more by sharing each loaded column among six sources.
 _TWO_LOG2_E = 2 / math.log(2)
 
 
@@ -79,7 +82,6 @@ def cold_dots(
 def entries(
     rows: Rows,
     link: Link,
-    function: int,
     panel: np.ndarray,
     size: int,
     cold: bool,
@@ -98,10 +100,13 @@ def entries(
 
     With a `stride`, it goes to out[j * stride + lane]. Without, it is multiplied by
     weights[first + j] and added to sums[lane]. `tile` is scratch for STRIP rows of a panel; it
-    may be `out`, and if `cold` it holds what `cold_dots` left. `function` is the link's, passed
-    apart so that a caller can make it a constant.
+    may be `out`, and if `cold` it holds what `cold_dots` left.
     """
     span, part = PANEL * lanes(tile), PART * lanes(tile)
+    if rows.sparse and rows.coded:
+        job_ = sources.bounds[2 * first :], sources.columns, sources.offsets[first:], count
+        flags.entries(rows.single, rows.width, panel, *job_, weights[first:], sums, out, stride)
+        return
     if rows.sparse:
         total = full(tile, 0, PANEL)
         for j in range(count):
@@ -112,7 +117,7 @@ def entries(
             for at in range(get(sources.bounds, bound), get(sources.bounds, bound + 1)):
                 column = load(panel, get(sources.columns, at) * span, PANEL)
                 t = fma(column, get(sources.values, at), t)
-            value = _finish(function, link.degree, t, full(tile, 1, PANEL))
+            value = _finish(link.function, link.degree, t, full(tile, 1, PANEL))
             if stride:
                 store(out, j * stride, value)
             else:
@@ -140,13 +145,80 @@ def entries(
         subtotal = full(tile, 0, PART)
         for j in range(count):
             u = load(tile, j * span + lane, PART)
-            entry = _finish(function, link.degree, u, full(tile, 1, PART))
+            entry = _finish(link.function, link.degree, u, full(tile, 1, PART))
             if stride:
                 store(out, j * stride + lane, entry)
             else:
                 subtotal = fma(entry, get(weights, first + j), subtotal)
         if not stride:
             accumulate(sums, lane, subtotal)
+
+
+@inline
+def is_narrow(rows: Rows, cold: bool) -> bool:
+    """Whether `gaussian_sums` serves these rows."""
+    return not (cold or rows.coded) and (
+        rows.sparse or (PART == HALF and rows.width <= FEW_COLUMNS)
+    )
+
+
+@inner
+def gaussian_sums(
+    sparse: bool,
+    width: int,
+    panel: np.ndarray,
+    size: int,
+    sources: Sources,
+    first: int,
+    last: int,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """The sums of `entries` for the commonest case, under EXP2, for any number of sources."""
+    for lane in range(0, size, HALF * lanes(panel)):
+        if sparse:
+            _half_sums(np.bool_(True), width, panel, lane, sources, first, last, weights, sums)
+        else:
+            _half_sums(np.bool_(False), width, panel, lane, sources, first, last, weights, sums)
+
+
+@inline
+def _half_sums(
+    sparse: bool,
+    width: int,
+    panel: np.ndarray,
+    lane: int,
+    sources: Sources,
+    first: int,
+    last: int,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """A source's entries are finished while the next one's multiply-adds wait on each other."""
+    t = _arguments(sparse, width, panel, lane, sources, first)
+    for strip in range(first, last, STRIP):
+        total = full(panel, 0, HALF)
+        for j in range(strip, min(strip + STRIP, last)):
+            ahead = _arguments(sparse, width, panel, lane, sources, min(j + 1, last - 1))
+            total, t = fma(exp2(t), get(weights, j), total), ahead
+        accumulate(sums, lane, total)
+
+
+@inline
+def _arguments(
+    sparse: bool, width: int, panel: np.ndarray, lane: int, sources: Sources, j: int
+) -> Any:
+    span = PANEL * lanes(panel)
+    t = load(panel, width * span + lane, HALF) + get(sources.offsets, j)
+    if sparse:
+        for at in range(get(sources.bounds, 2 * j), get(sources.bounds, 2 * j + 1)):
+            column = load(panel, get(sources.columns, at) * span + lane, HALF)
+            t = fma(column, get(sources.values, at), t)
+    else:
+        for k in range(width):
+            column = load(panel, lane * width + k * HALF * lanes(panel), HALF)
+            t = fma(column, get(sources.values, j * width + k), t)
+    return t
 
 
 @inline

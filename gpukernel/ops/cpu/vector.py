@@ -30,6 +30,7 @@ _FEATURES = _features()
 REGISTER_BYTES = 64 if "avx512f" in _FEATURES else 32 if "avx" in _FEATURES else 16
 REGISTERS = 32 if _FEATURES & {"avx512f", "neon"} else 16
 HAS_BYTE_PRODUCTS = ("avx512vnni" if REGISTER_BYTES == 64 else "avxvnni") in _FEATURES
+HAS_LOOK_UP = REGISTER_BYTES == 64
 
 _INT32 = ir.IntType(32)
 
@@ -57,6 +58,18 @@ class _VectorModel(models.PrimitiveModel):
 
 def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(_INT32, len(order))(order))
+
+
+def _registers(builder: Any, x: Any, lanes: int) -> list[Any]:
+    firsts = range(0, x.type.count, lanes)
+    return [_shuffle(builder, x, x, list(range(first, first + lanes))) for first in firsts]
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [_shuffle(builder, p, q, list(range(2 * p.type.count))) for p, q in pairs]
+    return parts[0]
 
 
 def _repeat(builder: Any, scalar: Any, count: int) -> Any:
@@ -237,17 +250,47 @@ def byte_fma(_: Any, x: Any, word: Any, total: Any) -> Any:
         one = Vector(total.dtype, 1)
         name = f"llvm.x86.avx512.vpdpbusd.{8 * REGISTER_BYTES}"
         kind = ir.FunctionType(one.integers, [one.integers] * 3)
-        instruction, parts = cgutils.get_or_insert_function(builder.module, kind, name), []
-        for first in range(0, total.count, one.count):
-            order = list(range(first, first + one.count))
-            x, y, z = (builder.bitcast(_shuffle(builder, v, v, order), one.integers) for v in args)
-            parts.append(builder.call(instruction, [z, x, y]))
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_shuffle(builder, p, q, list(range(2 * p.type.count))) for p, q in pairs]
-        return builder.bitcast(parts[0], total.floats)
+        instruction = cgutils.get_or_insert_function(builder.module, kind, name)
+        split = (_registers(builder, builder.bitcast(v, total.integers), one.count) for v in args)
+        parts = [builder.call(instruction, [z, x, y]) for x, y, z in zip(*split, strict=True)]
+        return builder.bitcast(_joined(builder, parts), total.floats)
 
     return _lanewise(emit, x, word, total)
+
+
+@intrinsic
+def add_bytes(_: Any, x: Any, y: Any) -> Any:
+    """Add two vectors' bytes, each modulo 256."""
+
+    def emit(builder: Any, *args: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), x.count * x.bits // 8)
+        return builder.bitcast(builder.add(*(builder.bitcast(v, kind) for v in args)), x.floats)
+
+    return _lanewise(emit, x, y)
+
+
+@intrinsic
+def look_up(_: Any, codes: Any, low: Any, high: Any) -> Any:
+    """low[c % 16] * high[c // 16] for each byte c. Byte k of a register's words gives a register.
+
+    It needs HAS_LOOK_UP and float32. Without, it only lets unreached code compile.
+    """
+    vector = Vector(codes.dtype, 4 * codes.count // Vector(codes.dtype, 1).count)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        if not HAS_LOOK_UP or codes.bits != 32:
+            return vector.floats(None)
+        kind = ir.FunctionType(low.floats, [low.floats, low.integers])
+        name = "llvm.x86.avx512.permvar.sf.512"  # It reads the low four bits of each index.
+        permute = cgutils.get_or_insert_function(builder.module, kind, name)
+        parts: list[Any] = []
+        for words in _registers(builder, builder.bitcast(args[0], codes.integers), low.count):
+            halves = [builder.lshr(words, low.integers([4 * k] * low.count)) for k in range(8)]
+            values = [builder.call(permute, [args[1 + k % 2], halves[k]]) for k in range(8)]
+            parts += map(builder.fmul, values[::2], values[1::2])
+        return _joined(builder, parts)
+
+    return vector(codes, low, high), build
 
 
 @intrinsic
@@ -272,6 +315,17 @@ def put_bits(_: Any, array: Any, index: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def put_byte(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write byte number `index` of an array's memory."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        start = _address(context, builder, array, args[0], args[1].type(0), args[2].type)
+        builder.store(args[2], builder.gep(start, [args[1]]))
+
+    return types.void(array, types.intp, types.int8), build
+
+
+@intrinsic
 def largest(_: Any, vector: Any) -> Any:
     """The largest lane of a vector that holds no NaN."""
 
@@ -284,9 +338,9 @@ def largest(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def tagged(_: Any, vector: Any, first: Any, mask: Any) -> Any:
-    """The vector with first + lane in the low bits `mask`, so that a maximum carries its index.
+    """The vector with `first` in the low bits `mask`, so that a maximum carries its index.
 
-    `first` is a multiple of the vector's length.
+    `first` is a multiple of the vector's length, which leaves room for `with_lanes`.
     """
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -295,10 +349,20 @@ def tagged(_: Any, vector: Any, first: Any, mask: Any) -> Any:
             for arg in args[1:]
         )
         high = builder.and_(builder.bitcast(args[0], vector.integers), builder.not_(mask))
-        index = builder.or_(first, vector.integers(list(range(vector.count))))
-        return builder.bitcast(builder.or_(high, index), vector.floats)
+        return builder.bitcast(builder.or_(high, first), vector.floats)
 
     return vector(vector, types.int64, types.int64), build
+
+
+@intrinsic
+def with_lanes(_: Any, vector: Any) -> Any:
+    """Add each lane's number to its tag."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        numbers = vector.integers(list(range(vector.count)))
+        return builder.bitcast(builder.or_(builder.bitcast(x, vector.integers), numbers), x.type)
+
+    return _lanewise(emit, vector)
 
 
 @intrinsic
@@ -350,40 +414,61 @@ def tag_of(_: Any, value: Any, mask: Any) -> Any:
     return types.int64(value, types.int64), build
 
 
-def _exp2_series(degree: int) -> list[float]:
-    """Coefficients of 2^r on [-1/2, 1/2], exact at 0 and interpolating at Chebyshev's nodes."""
-    r = np.cos(np.pi * (np.arange(64) + 0.5) / 64) / 2
-    powers = r[:, None] ** np.arange(1, degree + 1)
+def _exp2_series(degree: int, reach: float) -> list[float]:
+    """Coefficients of 2^r for |r| <= reach, exact at 0 and fitted at Chebyshev's nodes."""
+    nodes = np.cos(np.pi * (np.arange(64) + 0.5) / 64)[:, None]
+    r, orders = reach * nodes, np.arange(1, degree + 1)
     taylor = np.array([math.log(2) ** k / math.factorial(k) for k in range(1, 21)])
     # Fitting only the Taylor series' tail keeps the fit's own rounding below float64's.
-    tail = r[:, None] ** np.arange(degree + 1, 21) @ taylor[degree:]
-    fit = np.linalg.lstsq(powers / 2 ** r[:, None], tail / 2**r, rcond=None)[0]
-    return [1.0, *(taylor[:degree] + fit).tolist()]
+    tail = r ** np.arange(degree + 1, 21) @ taylor[degree:]
+    fit = np.linalg.lstsq(nodes**orders / 2**r, tail / 2 ** r[:, 0], rcond=None)[0]
+    return [1.0, *(taylor[:degree] + fit / reach**orders).tolist()]
 
 
-# By width: the series, the mantissa's bits, and a floor that keeps products of results normal.
-_EXP2 = {32: (_exp2_series(5), 23, -60.0), 64: (_exp2_series(11), 52, -500.0)}
+# By width: the mantissa's bits, and a floor that keeps products of results normal.
+_MANTISSA, _FLOOR = {32: 23, 64: 52}, {32: -60.0, 64: -500.0}
+# The bits of x's fraction that index a table of two registers, and the degree for the rest.
+_SPLIT = {32: (5, 2), 64: (4, 6)} if HAS_LOOK_UP else {32: (0, 5), 64: (0, 11)}
+_SERIES = {bits: _exp2_series(degree, 0.5 / 2**k) for bits, (k, degree) in _SPLIT.items()}
+
+
+def _tabled_powers(builder: Any, vector: Vector, index: Any) -> Any:
+    """The bits of 2^(k / size), less what k adds when it is shifted up, for k = index % size."""
+    one, tabled = Vector(vector.dtype, 1), _SPLIT[vector.bits][0]
+    steps = np.arange(2**tabled)
+    values = np.exp2(steps / 2**tabled).astype(f"f{one.bits // 8}").view(f"i{one.bits // 8}")
+    values = (values - (steps << _MANTISSA[one.bits] - tabled)).tolist()
+    low, high = one.integers(values[: one.count]), one.integers(values[one.count :])
+    name = f"llvm.x86.avx512.vpermi2var.{'d' if one.bits == 32 else 'q'}.512"
+    kind = ir.FunctionType(one.integers, [one.integers] * 3)
+    permute = cgutils.get_or_insert_function(builder.module, kind, name)
+    parts = _registers(builder, index, one.count)
+    return _joined(builder, [builder.call(permute, [low, part, high]) for part in parts])
 
 
 @intrinsic
 def exp2(_: Any, vector: Any) -> Any:
     """2^x, to about two units in the last place, for x below 120. NaN counts as very negative."""
-    series, mantissa, floor = _EXP2[vector.bits]
+    tabled, series = _SPLIT[vector.bits][0], _SERIES[vector.bits]
+    shift = _MANTISSA[vector.bits] - tabled
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         def constant(value: float) -> Any:
             return _repeat(builder, vector.floats.element(value), vector.count)
 
-        x = _maximum(builder, args[0], constant(floor))
-        # Adding this rounds x to an integer, which lands in the low bits.
-        rounder = constant(1.5 * 2.0**mantissa)
+        x = _maximum(builder, args[0], constant(_FLOOR[vector.bits]))
+        # Adding this rounds x to a whole number of the table's steps, which lands in the low bits.
+        rounder = constant(1.5 * 2.0**shift)
         whole = builder.fadd(x, rounder)
         r = builder.fsub(x, builder.fsub(whole, rounder))
         power = constant(series[-1])
         for coefficient in series[-2::-1]:
             power = _fma(builder, power, r, constant(coefficient))
-        shift = _repeat(builder, vector.integers.element(mantissa), vector.count)
-        exponent = builder.shl(builder.bitcast(whole, vector.integers), shift)
+        index = builder.bitcast(whole, vector.integers)
+        exponent = builder.shl(index, vector.integers([shift] * vector.count))
+        if tabled:
+            scale = builder.add(_tabled_powers(builder, vector, index), exponent)
+            return builder.fmul(power, builder.bitcast(scale, vector.floats))
         bits = builder.add(builder.bitcast(power, vector.integers), exponent)
         return builder.bitcast(bits, vector.floats)
 
