@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from oracles import kkt_gap
 from processes import start, wait_for
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
@@ -172,6 +173,18 @@ def test_kernels_are_told_apart(make, tmp_path):
     assert not SVC(kernel=make(1.0), checkpoint=tmp_path / "state").fit(X, y).n_iter_.any()
     with pytest.raises(ValueError, match="the kernel"):
         SVC(kernel=make(2.0), checkpoint=tmp_path / "state").fit(X, y)
+
+
+def test_a_function_that_probes_cannot_tell_apart_is_solved_again(tmp_path):
+    (X, y), path = data(400), tmp_path / "state"
+
+    def kernel(reach):  # Rows that lie far apart give the identity matrix at either reach.
+        return lambda A, B: np.maximum(1 - cdist(A, B) / reach, 0) ** 4
+
+    first = SVC(kernel=kernel(0.6), checkpoint=path).fit(X, y)
+    resumed, fresh = (SVC(kernel=kernel(1.2), checkpoint=p).fit(X, y) for p in (path, None))
+    assert resumed.dual_objective_ == pytest.approx(fresh.dual_objective_, rel=1e-5)
+    assert first.dual_objective_ != pytest.approx(fresh.dual_objective_, rel=1e-4)
 
 
 def test_digests_follow_content():

@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_info
 
-from gpukernel import SVC
+from gpukernel import SVC, kernels
 
 
 @every_kind
@@ -33,6 +33,14 @@ def test_pickles_copies_and_clones_give_the_same_bits(kind, kernel, device):
     assert len(pickle.dumps(model)) == size  # What prediction prepared is not stored.
     for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), clone(model).fit(X, y)):
         assert_array_equal(values(other, X), expected)
+
+
+def test_a_model_that_has_predicted_agrees_with_its_copy_after_set_params():
+    X, y = problem("SVC", 400)
+    model = SVC(kernel=kernels.RBF(1.0)).fit(X, y)
+    model.predict(X)
+    model.set_params(kernel__gamma=50.0)
+    assert_array_equal(values(model, X), values(copy.deepcopy(model), X))
 
 
 def test_a_refit_forgets_the_last_model_but_leaves_its_copy_alone():

@@ -1,6 +1,7 @@
 """KernelRidge, against scikit-learn's factorisation of the whole Gram matrix."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -206,3 +207,17 @@ def test_train_and_predict_from_the_command_line(tmp_path, capsys):
     capsys.readouterr()
     assert cli.main(["predict", model, "diabetes", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["test"]["r2"] > 0.4
+
+
+def test_sparse_rows_for_a_dense_model_are_made_dense_in_pieces():
+    rng = np.random.default_rng(0)
+    A, new = rng.random((20, 4000)), sp.random(3000, 4000, 1e-3, random_state=0)
+    model = KernelRidge(kernel="rbf", cache_size=8).fit(A, A[:, 0])
+    expected = model.predict(new.tocsr()[:50].toarray())
+    tracemalloc.start()
+    try:
+        predicted, peak = model.predict(new), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * 2**20  # All of them would take 92 MB.
+    np.testing.assert_allclose(predicted[:50], expected, atol=1e-9)

@@ -23,7 +23,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from gpukernel import ops, storage
 from gpukernel.estimators import agreement, inputs, signals
 from gpukernel.estimators.checkpoint import Checkpoint
-from gpukernel.estimators.identity import course_of, identity_of
+from gpukernel.estimators.identity import course_of, holds_code, identity_of
 from gpukernel.gram import Gram, gram_of
 from gpukernel.gram.sharded import ShardedGram
 from gpukernel.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid, items
@@ -135,6 +135,11 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         """Store a constructor's `locals()` as the parameters."""
         self.__dict__.update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
 
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A fitted model predicts with its kernel's new parameters."""
+        self.__dict__.pop("_models", None)
+        return super().set_params(**params)
+
     @abstractmethod
     def _targets(self, y: Any, weights: np.ndarray | None, rows: int) -> Any:
         """Check y, before any work on X."""
@@ -234,6 +239,8 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             if self.checkpoint is not None:
                 ranks = team.ranks if team else None
                 fit.checkpoint = Checkpoint(Path(self.checkpoint), identity, ranks)
+                if holds_code(self.kernel):
+                    fit.checkpoint.doubt()
                 stack.callback(fit.checkpoint.save)
             yield
 
@@ -319,13 +326,15 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
             X,
             device,
             budget_bytes=budget_bytes,
-            tol=self.tol / max(1.0, self._largest_bound * heaviest),
+            tol=self.tol / max(1.0, self._bound * heaviest),
             balanced=self._balanced,
         )
 
     @property
-    def _largest_bound(self) -> float:
-        return min(getattr(self, "C", 1.0), HARD_MARGIN)
+    def _bound(self) -> float:
+        """The bound on the multiplier of a row of weight 1: C, if there is one."""
+        C = getattr(self, "C", 1.0)
+        return HARD_MARGIN if np.inf == C else C
 
     def _keep_support_vectors(self, X: Any) -> None:
         """Copy them, so that the model holds no view of the caller's data."""
@@ -410,7 +419,7 @@ class KernelMachine(BaseEstimator, metaclass=ABCMeta):
         if len(sizes | ({inputs.row_count(vectors)} if not self._precomputed else set())) > 1:
             name = type(self).__name__
             raise ValueError(f"The internal representation of {name} was altered.")
-        heaviest = float(abs(weights).max()) / self._largest_bound
+        heaviest = float(abs(weights).max()) / self._bound
         gram = self._gram(vectors, device, budget_bytes, heaviest)
         return Model(gram, columns, self._segments, weights, self._accuracy)
 

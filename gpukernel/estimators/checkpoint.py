@@ -64,6 +64,10 @@ class Checkpoint:
             ranks.together(self._open)
             self.entries = ranks.exchange(self.entries)[0]
 
+    def doubt(self) -> None:
+        """Keep the multipliers only as starts, since they may have been another kernel's."""
+        self.entries = {key: Entry(e.places, e.values) for key, e in self.entries.items()}
+
     def _open(self) -> None:
         if self.writes and (stored := checkpoint_file.read(self.path)):
             identity, arrays = stored

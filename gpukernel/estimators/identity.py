@@ -62,12 +62,20 @@ def _text(value: Any) -> str:
     return str(value) if value is None or isinstance(value, str | bool) else digest(value)
 
 
-def _kernel_state(kernel: Any, gram: Gram) -> Any:
-    """A kernel's parameters or, if it holds code of the user's, a few of its values."""
+def holds_code(kernel: Any) -> bool:
+    """Whether the kernel is, or holds, a function of the user's, which no digest can identify."""
     if isinstance(kernel, kernels.Kernel):
         with suppress(TypeError, ValueError):
-            state, arrays = kernels.to_state(kernel)
-            return [json.dumps(state), arrays]
+            json.dumps(kernels.to_state(kernel)[0])
+            return False
+    return callable(kernel)
+
+
+def _kernel_state(kernel: Any, gram: Gram) -> Any:
+    """A kernel's parameters or, if it holds code of the user's, a few of its values."""
+    if not holds_code(kernel):
+        state, arrays = kernels.to_state(kernel)
+        return [json.dumps(state), arrays]
     rows = np.linspace(0, gram.size - 1, PROBES).astype(np.int64)
     return [f"{value:.3e}" for value in gram.ops.host(gram.block(gram.ops.array(rows))).ravel()]
 

@@ -14,8 +14,8 @@ from sklearn.utils.validation import validate_data
 from gpukernel.kernels import matrices
 from gpukernel.ops import Matrix
 from gpukernel.ops.lazy import LazyRows, pieces, row_slices, take_rows
+from gpukernel.ops.sample import NARROW
 
-NARROW = 512  # Sparse rows up to this wide are summed as dense ones, to give the same bits.
 CHUNK_VALUES = 2**17
 
 

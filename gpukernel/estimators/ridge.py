@@ -18,6 +18,7 @@ from sklearn.utils._param_validation import StrOptions
 from gpukernel.estimators import inputs
 from gpukernel.estimators.base import HARD_MARGIN, NOT_NEGATIVE, Fit, KernelMachine
 from gpukernel.kernels import Chi2, Laplacian, Linear, Normalized, Polynomial
+from gpukernel.ops.lazy import LazyRows
 from gpukernel.solver.ridge import solve_ridge
 
 
@@ -95,7 +96,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelMachine):
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         if sp.issparse(X) and not (reset or self._opaque or sp.issparse(self.support_vectors_)):
-            X = X.toarray()
+            rows = inputs.checked_matrix(self, X, reset=False)
+            X = LazyRows(lambda part: rows[part].toarray(), rows.shape, rows.dtype)
         data = super()._checked(X, reset=reset)
         if reset and self._opaque:
             self.takes_pairs_ = _takes_pairs(self._function, data)
@@ -118,7 +120,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelMachine):
         return np.resize(alphas, targets)
 
     @property
-    def _largest_bound(self) -> float:
+    def _bound(self) -> float:
         """A coefficient is its row's error over alpha, so this plays the part of C."""
         return 1 / max(float(np.min(inputs.on_host(self.alpha), initial=1)), 1 / HARD_MARGIN)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpukernel.estimators.base import HARD_MARGIN, Fit, KernelMachine
+from gpukernel.estimators.base import Fit, KernelMachine
 from gpukernel.solver import Program, Solution
 
 T = TypeVar("T")
@@ -27,12 +27,6 @@ Stages: TypeAlias = Generator[Request, Solution, T]
 class StagedMachine(KernelMachine):
     # Inputs whose sums a search has from the fit. The last underscore makes a new fit drop them.
     _known_sums_: Sequence[tuple[Any, np.ndarray]] = ()
-
-    @property
-    def _bound(self) -> float:
-        """The bound on the multiplier of a row of weight 1: C, if there is one."""
-        C = getattr(self, "C", 1.0)
-        return HARD_MARGIN if np.inf == C else C
 
     @abstractmethod
     def _stages(

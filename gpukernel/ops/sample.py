@@ -6,6 +6,7 @@ import torch
 
 from gpukernel.ops.base import Matrix
 
+NARROW = 1024  # Sparse rows up to this wide are judged as dense ones are, to give the same bits.
 SAMPLE_ROWS = 127
 SAMPLE_VALUES = 2**20
 

@@ -12,9 +12,8 @@ import scipy.sparse as sp
 from gpukernel.ops.base import Matrix
 from gpukernel.ops.cpu.codes import Code, choose_code
 from gpukernel.ops.cpu.flags import choose_flag
-from gpukernel.ops.sample import column_medians, sample_rows
+from gpukernel.ops.sample import NARROW, column_medians, sample_rows
 
-NARROW = 1024  # Up to this many columns, sparse input is judged exactly as dense input is.
 L1_COLUMNS = 128  # The busiest of so many stay in the L1 cache. Narrower tables are all hot.
 HOT_COLUMNS = 4096
 # A column in this share of the rows is quicker to read whole than to look up: from the L1 cache,
