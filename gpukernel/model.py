@@ -5,13 +5,16 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.utils import _safe_indexing
 
 from gpukernel.gram import Gram
-from gpukernel.ops import Array
+from gpukernel.gram.fused import FusedGram
+from gpukernel.ops import Array, one_segment
 from gpukernel.ops.lazy import LazyRows
 
 PROBES = 128
+CACHED_BYTES = 4 * 2**20  # Of rows that stay in the cores' own caches.
 SAFETY = 4  # How many times the worst probe's error another row is assumed to have.
 
 # From rows' sums and how far each row's values may be off, to whether its outcome is certain.
@@ -48,6 +51,7 @@ class Model:
         self.terms = self.ops.array(columns), starts, self.ops.array(weights)
         self.shape = len(weights), len(starts) - 1
         self.offsets = gram.offsets(*self.terms)[:, :, None]
+        self._one = self.ops.array(np.ones((1, 1)))
 
     @cached_property
     def _precise(self) -> Tier:
@@ -79,6 +83,30 @@ class Model:
             )
         return tiers
 
+    @cached_property
+    def _across(self) -> tuple[Any, sp.csr_array] | None:
+        """A small model's rows as a view, and its weights with a line per output and segment.
+
+        One new row would fill one lane of each vector. As the source, it meets a lane for each
+        of the model's rows.
+        """
+        gram, (columns, starts, weights) = self.gram, self.terms
+        small = len(columns) * gram.row_bytes <= CACHED_BYTES
+        if not (small and isinstance(gram, FusedGram)) or gram.explicit:
+            return None
+        terms, segments = sp.coo_array(self.ops.host(weights)), self.shape[1]
+        lines = terms.row * segments + starts.searchsorted(terms.col, "right") - 1
+        shape = self.shape[0] * segments, len(columns)
+        view = gram.view(columns, one_segment(len(columns)), reuse=True)
+        # The first product packs the view. Threads that predict later then only read it.
+        gram.matmul(view, columns[:1], one_segment(1), self._one, self.ops.zeros((1, len(columns))))
+        return view, sp.csr_array((terms.data, (lines, terms.col)), shape)
+
+    def _lone_sums(self, gram: Gram, view: Any, weights: sp.csr_array) -> np.ndarray:
+        entries = self.ops.zeros((1, weights.shape[1]))
+        gram.matmul(view, self.ops.arange(1), one_segment(1), self._one, entries)
+        return (weights @ self.ops.host(entries)[0]).reshape(*self.shape, 1)
+
     def _sums(self, tier: Tier, gram: Gram, rows: Array) -> np.ndarray:
         outputs, segments = self.shape
         repeated = rows if segments == 1 else self.ops.xp.tile(rows, (segments,))
@@ -94,6 +122,11 @@ class Model:
         With `clear`, a row may be far less accurate, if that says its outcome is certain anyway.
         """
         gram, ops = self.gram.like(X), self.ops
+        if clear is not None and gram.size == 1 and self._across:
+            # Where these sums are clear, so is any tier's: the outcome is that of a batch.
+            sums = self._lone_sums(gram, *self._across)
+            if np.isfinite(sums).all() and clear(sums, np.array([2 * self.accuracy]))[0]:
+                return sums
         sums, pending = np.empty((*self.shape, gram.size)), np.arange(gram.size)
         for tier in self._quick:
             if not len(pending):

@@ -238,6 +238,23 @@ def test_a_rows_value_does_not_depend_on_its_batch(kind, kernel, columns):
         assert_array_equal(values(model, X[part]), whole[part])
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
+def test_a_lone_row_gets_the_label_of_a_batch(kernel, classes, container, device):
+    """Also on the boundary, which bisection finds between two rows of different labels."""
+    X, y = problem("SVC", 900, 5, classes=classes)
+    model = make("SVC", kernel=kernel, device=device).fit(container(X), y)
+    labels = model.predict(container(X))
+    ends = X[[0, (labels != labels[0]).argmax()]].astype(float)
+    rows = list(X[:20])
+    for _ in range(40):
+        rows.append(ends.mean(axis=0))
+        ends[int(model.predict(container(rows[-1][None]))[0] != labels[0])] = rows[-1]
+    alone = [model.predict(container(row[None]))[0] for row in rows]
+    assert_array_equal(alone, model.predict(container(np.array(rows))))
+
+
 @every_kind
 @pytest.mark.parametrize("columns", [5, 200])
 def test_the_number_of_threads_changes_no_bit(kind, columns):

@@ -70,9 +70,11 @@ def checked_matrix(
         matrix = check_array(X, dtype=floats, estimator=estimator, **options)
     if sp.issparse(matrix):
         matrix = canonical(matrix)
-    validate_data(
-        estimator, X if hasattr(X, "columns") else matrix, reset=reset, skip_check_array=True
-    )
+    named = hasattr(X, "columns")
+    # With no names on either side only the width can differ, and one row's time is mostly checks.
+    fitting = getattr(estimator, "n_features_in_", None) == matrix.shape[1]
+    if reset or named or not fitting or hasattr(estimator, "feature_names_in_"):
+        validate_data(estimator, X if named else matrix, reset=reset, skip_check_array=True)
     return matrix
 
 

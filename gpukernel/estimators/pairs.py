@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import scipy.sparse as sp
 
 from gpukernel.estimators.merging import Merged
 from gpukernel.ops import sizes_of, starts_of
@@ -89,14 +90,18 @@ def tally(values: np.ndarray, classes: int, *, margins: bool) -> np.ndarray:
 
     With `margins`, the sum of its values adds a fraction within 1/3, as in scikit-learn.
     """
-    votes, sums = np.zeros((2, classes, values.shape[1]))
-    starts = starts_of(np.arange(classes - 1, 0, -1))
-    for c in range(classes - 1):
-        own = values[starts[c] : starts[c + 1]]
-        wins = own >= 0 if margins else own > 0
-        votes[c] += wins.sum(axis=0)
-        votes[c + 1 :] += ~wins
-        if margins:
-            sums[c] += own.sum(axis=0)
-            sums[c + 1 :] -= own
-    return (votes + sums / (3 * (np.abs(sums) + 1))).T
+    sides, wins = _sides(classes), values >= 0 if margins else values > 0
+    # Class c is second in c pairs. It has all of those votes but the ones that a first class wins.
+    votes = sides @ wins.astype(np.float32) + np.arange(classes, dtype=np.float64)[:, None]
+    if margins:
+        sums = sides @ values
+        votes += sums / (3 * (np.abs(sums) + 1))
+    return votes.T
+
+
+@cache
+def _sides(classes: int) -> sp.csr_array:
+    """(classes, pairs): 1 for a pair's first class and -1 for its second."""
+    first, second = class_pairs(classes)
+    where = np.concatenate([first, second]), np.tile(np.arange(len(first)), 2)
+    return sp.csr_array((np.repeat(np.array([1, -1], np.float32), len(first)), where))
