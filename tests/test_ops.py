@@ -133,6 +133,16 @@ def test_rows_far_from_the_origin_keep_their_digits(ops):
         check_multiply(ops, X, "rbf", np.float32, [(50, 50)], 1)
 
 
+def test_rows_of_very_different_lengths_each_keep_their_digits(ops):
+    """The lengths span more than the range of float16, in which tensor cores multiply."""
+    lengths = np.logspace(-6, 6, 70, dtype=np.float32)
+    X, rows, K = rows_of("dense", 70) * lengths[:, None], ops.arange(70), ops.matrix(70, np.float32)
+    _, points = points_of(ops, X, "linear", np.float32)
+    points.fill(points.targets(rows, one_segment(70), 0), points.sources(rows), K)
+    errors = (ops.host(K) - gram(X, X, "linear")) / np.outer(lengths, lengths)
+    assert abs(errors).max() < ERROR[np.float32]
+
+
 def test_no_targets_or_no_sources_change_nothing(ops):
     for sizes in ([(0, 5)], [(5, 0)], [(0, 4), (4, 0)]):
         check_multiply(ops, rows_of("dense", 10), "rbf", np.float32, sizes, 1)
@@ -282,6 +292,16 @@ def test_mark_largest(ops, sizes, count, kind):
         assert 0.7 * min(count, (own > -np.inf).sum()) <= chosen.sum() <= 1.25 * count
         assert own[chosen].min(initial=np.inf) >= own[~chosen].max(initial=-np.inf)
         assert (own[chosen] > -np.inf).all()
+
+
+def test_mark_each_marks_both_lines(ops):
+    lines, starts = np.random.default_rng(0).normal(size=(2, 9300)), starts_of([9000, 300])
+    both, apart = ops.zeros(9300, "bool"), ops.zeros((2, 9300), "bool")
+    ops.mark_each(ops.array(lines), starts, 40, both)
+    for line, marks in zip(lines, apart, strict=True):
+        ops.mark_largest(ops.array(line), starts, 40, marks)
+    np.testing.assert_array_equal(ops.host(both), ops.host(apart).any(axis=0))
+    assert ops.host(both).sum() > 110
 
 
 class Problems:

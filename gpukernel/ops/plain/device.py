@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,6 +28,11 @@ from gpukernel.ops.plain.table import TorchTable, store
 from gpukernel.ops.plain.transfer import download, upload
 
 
+def _owners_of(device: torch.device, key: bytes) -> torch.Tensor:
+    starts = np.frombuffer(key, np.int64)
+    return owners(starts, slice(0, int(starts[-1])), device)
+
+
 class TorchOps(Ops):
     xp = torch
     threads = 1
@@ -38,10 +44,8 @@ class TorchOps(Ops):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.cpu = device, CpuOps(1)
-        self._owners: tuple[np.ndarray, Any] = (
-            np.empty(0),
-            None,
-        )  # `spread` mostly repeats its starts.
+        # Keeps its last result, since a round spreads values over the same segments many times.
+        self._owners = lru_cache(maxsize=1)(partial(_owners_of, device))
 
     def array(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         return upload(values, self.device)
@@ -79,9 +83,7 @@ class TorchOps(Ops):
     def spread(self, values: np.ndarray, starts: np.ndarray) -> torch.Tensor | float:
         if len(values) == 1:
             return values.item()  # A number travels with the launch that uses it.
-        if not np.array_equal(starts, self._owners[0]):
-            self._owners = starts.copy(), owners(starts, slice(0, int(starts[-1])), self.device)
-        return self.array(values)[self._owners[1]]
+        return self.array(values)[self._owners(starts.astype(np.int64).tobytes())]
 
     def bar_unless(self, allowed: torch.Tensor, scores: torch.Tensor) -> None:
         scores.masked_fill_(~allowed, -np.inf)

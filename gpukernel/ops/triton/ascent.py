@@ -1,9 +1,10 @@
 """Pairwise ascent on CUDA: one problem to a program, which never hears from the host.
 
 A program holds its problem's gradient in registers, in the block's precision, shifted so that
-the contested values lie near zero. A step is a chain of reductions and two dependent loads of a
-row, so its time is latency. Reductions are therefore on integers where they can be, which a warp
-reduces in one instruction, and those that can wait are placed behind a load.
+the contested values lie near zero. A step is two reductions, each followed by the load of a row,
+so its time is latency. A reduction is therefore on one integer, which a warp reduces in one
+instruction: the bits of a value, with the index in the lowest. The value keeps 12 bits in
+float32. That is enough for a step's length, since any length keeps the gradient true.
 """
 
 from typing import Any
@@ -25,6 +26,14 @@ _RUN = tl.constexpr(RUN)
 
 def stride_of(size: Any) -> Any:
     return (size + RUN - 1) // RUN * RUN
+
+
+def aligned(block: torch.Tensor) -> torch.Tensor:
+    """The block, or a copy of it, with rows that begin at multiples of RUN."""
+    if block.stride(0) % RUN == block.storage_offset() % RUN == 0:
+        return block
+    size = len(block)
+    return block.new_zeros((size, stride_of(size)))[:, :size].copy_(block)
 
 
 @triton.jit

@@ -70,13 +70,6 @@ class TritonOps(TorchOps):
     def matrix(self, size: int, precision: Precision) -> torch.Tensor:
         return self.zeros((size, ascent.stride_of(size)), precision.__name__)[:, :size]
 
-    def _aligned(self, block: torch.Tensor) -> torch.Tensor:
-        if block.stride(0) % ascent.RUN == block.storage_offset() % ascent.RUN == 0:
-            return block
-        return block.new_zeros((len(block), ascent.stride_of(len(block))))[:, : len(block)].copy_(
-            block
-        )
-
     def ascend(
         self,
         blocks: Sequence[torch.Tensor],
@@ -86,7 +79,7 @@ class TritonOps(TorchOps):
     ) -> np.ndarray:
         if max(map(len, blocks)) > ascent.LARGEST:
             return super().ascend(blocks, variables, goals, limits)
-        blocks = [self._aligned(block) for block in blocks]
+        blocks = [ascent.aligned(block) for block in blocks]
         K = max(blocks, key=len)
         offsets = np.array([(block.data_ptr() - K.data_ptr()) // K.itemsize for block in blocks])
         strides = np.array([block.stride(0) for block in blocks])

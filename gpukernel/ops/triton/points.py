@@ -119,10 +119,8 @@ class TritonPoints(TorchPoints):
         if not out.numel() or not weights.numel():
             return
         lines = 1 if len(weights) <= 2 else LINES
-        groups, segments = (
-            cdiv(len(weights), lines),
-            self._segments(starts[:-1], sizes_of(starts), 0, 0),
-        )
+        groups = cdiv(len(weights), lines)
+        segments = self._segments(starts[:-1], sizes_of(starts), 0, 0)
         # Rounded and padded like the sources. What lies in the padding is never used.
         given, weights = weights, sources.extras.new_empty((len(weights), len(sources.values)))
         weights[:, : given.shape[1]] = given
