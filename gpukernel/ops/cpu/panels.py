@@ -77,17 +77,20 @@ def read_source(rows: Rows, link: Link, i: int, sources: Sources, j: int) -> Non
     if not rows.sparse:
         _read_dense(rows, link, i, sources.values, j * rows.width, sources.offsets[j:], np.int64(1))
         return
-    shift, norm = sources.bounds[2 * j] - rows.bounds[2 * i], 0.0
-    for at in range(rows.bounds[2 * i], rows.bounds[2 * i + 2]):
-        put(sources.columns, at + shift, get(rows.columns, at))
-        put(sources.values, at + shift, get(rows.double, at) * link.scale)
-        rounded = np.float64(get(sources.values, at + shift))
-        norm += rounded * rounded
-    sources.bounds[2 * j + 1] = rows.bounds[2 * i + 1] + shift
-    sources.bounds[2 * j + 2] = rows.bounds[2 * i + 2] + shift
-    sources.offsets[j] = link.norm_weight * norm + link.constant
+    first, last, to = rows.bounds[2 * i], rows.bounds[2 * i + 2], sources.bounds[2 * j]
+    sources.bounds[2 * j + 1] = to + rows.bounds[2 * i + 1] - first
+    sources.bounds[2 * j + 2] = to + last - first
+    for k in range(last - first):
+        put(sources.columns, to + k, get(rows.columns, first + k))
     if rows.coded:
-        flags.write_source(rows.bounds[2 * i + 2] - rows.bounds[2 * i], sources.offsets, j)
+        flags.write_source(last - first, sources.offsets, j)
+        return
+    norm = 0.0
+    for k in range(last - first):
+        put(sources.values, to + k, get(rows.double, first + k) * link.scale)
+        rounded = np.float64(get(sources.values, to + k))
+        norm += rounded * rounded
+    sources.offsets[j] = link.norm_weight * norm + link.constant
 
 
 @inner

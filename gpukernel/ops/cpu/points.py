@@ -14,8 +14,6 @@ from gpukernel.ops.cpu.table import CpuTable
 from gpukernel.ops.cpu.vector import REGISTER_BYTES, aligned
 from gpukernel.ops.link import Link
 
-# Panels that outgrow the shared cache are no quicker to read back than to pack again.
-KEEP_BYTES = 32 * 2**20
 SHEET_ROWS = 512, 4096  # Rows that share an index, and so the cost of looking up a cold column.
 SHEET_BYTES = 2**21  # Of hot columns. A strip reads them all, so they should stay in a cache.
 EAGER_ROWS = 1280  # A busy block up to this size has all its rows computed at once, by a team.
@@ -104,7 +102,7 @@ class CpuPoints(Points):
         shape = self._shape(rows, len(rows) // (4 * self.threads))
         length = shape.depth * self.span
         sheet_starts = starts_of((sizes_of(starts) + (length - 1)) // length)
-        kept = int(sheet_starts[-1]) * shape.bytes <= min(keep_bytes, KEEP_BYTES)
+        kept = int(sheet_starts[-1]) * shape.bytes <= keep_bytes
         targets = Targets(rows, np.ascontiguousarray(starts), sheet_starts, kept)
         return PackedTargets(self.table, targets, shape, None)
 
