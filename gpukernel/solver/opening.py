@@ -14,7 +14,8 @@ from gpukernel.solver.program import Program, biases_of
 from gpukernel.solver.run import AIM, Run
 from gpukernel.solver.seeding import seed
 
-ROUGH = 0.01  # How far a sample, and the variables that it is unsure of, are solved.
+# How far a sample, and the variables that it is unsure of, are solved. Its own error is as large.
+ROUGH = 0.05
 
 
 def begin(run: Run) -> None:
