@@ -4,6 +4,7 @@ Compiled code releases the GIL and never allocates: callers hand it every buffer
 budget is kept in Python.
 """
 
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,18 +72,30 @@ def summing(function: Callable[..., Any]) -> Any:
     return njit(**_INNER, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
 
 
-class _Notice(event.Listener):
-    """Says why a first call is slow. Numba sends no event for code that it finds on disk."""
+class _Usher(event.Listener):
+    """Says why a first call is slow. Numba sends no event for code that it finds on disk.
+
+    It also pauses the garbage collector, whose passes over torch's objects are an eighth of the
+    time to compile. Numba's lock keeps these calls to one thread at a time.
+    """
 
     told = False
+    paused_for: Any = None
 
     def on_start(self, compilation: Any) -> None:
-        if not self.told and compilation.data["dispatcher"].__module__.startswith(__package__):
+        if not compilation.data["dispatcher"].__module__.startswith(__package__):
+            return
+        if not self.told:
             self.told = True
             print("gpukernel: compiling for this processor (first use only)", file=sys.stderr)
+        if gc.isenabled():
+            self.paused_for = compilation.data["dispatcher"]
+            gc.disable()
 
     def on_end(self, compilation: Any) -> None:
-        pass
+        if compilation.data["dispatcher"] is self.paused_for:
+            self.paused_for = None
+            gc.enable()
 
 
-event.register("numba:compile", _Notice())
+event.register("numba:compile", _Usher())
