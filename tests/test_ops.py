@@ -397,6 +397,22 @@ def test_ascend_runs_to_the_bounds_where_nothing_bends(ops, precision, K):
 
 
 @precisions
+@pytest.mark.parametrize("length", [0.0, 1e-3])
+def test_ascend_passes_over_free_rows_that_nothing_bends(ops, precision, length):
+    """Two equal, short rows lead the risers. Trading between them would gain nothing."""
+    x, b, g = np.array([length, length, 1, -1]), np.full(4, 0.3), np.array([-0.7, -0.7, 0.1, 0.4])
+    K, bound = np.outer(x, x), np.ones(4)
+    variables = variables_of(ops, np.arange(4), -bound, bound, b, g, one_segment(4), 1, 0.1)
+    steps = ops.ascend(
+        [ops.array(K.astype(precision))], variables, np.array([1e-3]), np.array([99])
+    )
+    new = ops.host(variables.b)
+    rise, fall = gains(new, g + K @ (new - b), -bound, bound, 0.1)
+    assert rise.max() + fall.max() <= 1.01e-3
+    assert steps[0] < 20
+
+
+@precisions
 def test_mirror_and_compact(ops, precision):
     values = np.random.default_rng(0).random((300, 300)).astype(precision)
     K, keep = ops.matrix(300, precision), np.delete(np.arange(300), [0, 17, 200])

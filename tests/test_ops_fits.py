@@ -131,6 +131,16 @@ def test_several_blocks_obey_max_iter(through):
 
 
 @backends
+def test_a_row_of_zeros_does_not_stall_a_fit(through, backend):
+    rng = np.random.default_rng(0)
+    X, y = 1.0 * (rng.random((24, 12)) < 0.25), rng.integers(0, 2, 24)
+    X[0], model = 0, SVR(kernel="poly")
+    with through(backend):
+        values = fit_and_evaluate(model, X, y)
+    check(model, X, y, values)
+
+
+@backends
 def test_a_float32_fit_is_audited_and_repeats_itself(through, backend):
     X, y = problem(1300, spread=0.3)
     first, second = SVC(gamma=0.05, C=3, tol=0.01), SVC(gamma=0.05, C=3, tol=0.01)

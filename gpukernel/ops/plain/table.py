@@ -17,7 +17,7 @@ from gpukernel.ops.plain.sparse import SparseRows
 from gpukernel.ops.plain.transfer import download, upload
 from gpukernel.ops.sample import column_medians, sample_rows
 
-NARROW = 512  # Sparse rows up to this wide are all hot, if the budget allows.
+ALL_HOT = 512  # Sparse rows up to this wide are all hot, if the budget allows.
 COUNTED_ROWS = 2048  # The sample on which each column's use is counted.
 FREQUENT = 1 / 64  # The share of rows that makes a column hot, if the budget allows.
 CROWDED = 1 / 3  # From this share on, a column takes less room dense than compressed.
@@ -39,7 +39,7 @@ def _hot_columns(X: sp.csr_array, budget_bytes: int) -> np.ndarray | None:
     """At least one column, in increasing order; or None for all."""
     rows, columns = X.shape
     fitting = budget_bytes // 4 // (rows * X.dtype.itemsize)
-    if columns <= min(NARROW, fitting):
+    if columns <= min(ALL_HOT, fitting):
         return None
     sample = X[:: rows // COUNTED_ROWS | 1]
     used, counts = np.unique(sample.indices, return_counts=True)

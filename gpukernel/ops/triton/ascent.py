@@ -117,7 +117,8 @@ def ascend(
     groups = tl.where((split > 0) & (split < size), 2, 1)
     second, settled, steps = split == 0, 0, 0
     top, other_top = tl.zeros([], dtype), tl.zeros([], dtype)
-    while (settled < groups) & (steps < limit):
+    # A group has settled after two looks without a step: the first may have had a distant top.
+    while (settled < 2 * groups) & (steps < limit):
         gains, losses = rise - gradient, fall + gradient
         if GROUPS == 2:
             members = (k >= split) == second
@@ -125,7 +126,10 @@ def ascend(
             losses = tl.where(members, losses, float("-inf"))
         # Measured from the last top, the contested gains keep their digits beside the index.
         key, i = _largest(ordered(_bits(gains - top)), k)
-        gain, i = top + ordered(key).to(dtype, bitcast=True), tl.minimum(i, size - 1)
+        beyond, i = ordered(key).to(dtype, bitcast=True), tl.minimum(i, size - 1)
+        # Rounded down, or i would seem to gain by trading with itself or with a twin.
+        gain = top + beyond - 4 * RESOLUTION * (SIZE * tl.abs(beyond) + tl.abs(top))
+        top = tl.where(gain > float("-inf"), gain, top)
         raised = tl.load(K + i * stride + k, mask=stored, other=0.0)
         own = tl.load(K + i * (stride + 1))
         up, up_low, up_high = tl.load(b + i), tl.load(low + i), tl.load(high + i)
@@ -149,7 +153,7 @@ def ascend(
             ceiling = tl.where((up < 0) & (up_high > 0), 0.0, up_high)
             ground = tl.where((down > 0) & (down_low < 0), 0.0, down_low)
             step = _least(newton.to(tl.float64), _least(ceiling - up, down - ground))
-            moves = (slope > 0) & (step > 0) & (i != j)
+            moves = (slope > 0) & (step > 0)
             moves &= (up + step != up) | (down - step != down)
             if moves:
                 above = tl.where(step >= ceiling - up, ceiling, up + step)
@@ -157,7 +161,7 @@ def ascend(
                 tl.store(b + i, above)
                 tl.store(b + j, below)
                 tl.debug_barrier()
-                gradient, top = gradient + step.to(dtype) * (raised - lowered), gain
+                gradient += step.to(dtype) * (raised - lowered)
                 if (above == ceiling) | (up == up_low) | (up == 0):
                     rise, fall = _moved(rise, fall, k == i, above, up_low, up_high, epsilon)
                 if (below == ground) | (down == down_high) | (down == 0):
@@ -200,7 +204,7 @@ def run(
         SIZE=size,
         GROUPS=v.groups,
         num_warps=WARPS[size],
-        maxnreg=min(255, 2048 // WARPS[size]),
+        maxnreg=255,
     )
     steps[opened] = download(taken)
     return steps
