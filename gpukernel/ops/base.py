@@ -229,7 +229,7 @@ class Ops(ABC):
 
         Problem p ends when the gap of each of its segments is within goals[p], after limits[p]
         steps, or when rounding leaves no step to take. `b` and `g` are updated in place. The
-        worst violator is paired by second-order gain (Fan, Chen and Lin, 2005), and a step stops
+        top riser is paired by second-order gain (Fan, Chen and Lin, 2005), and a step stops
         at zero, where epsilon |b| has its kink. A block may be part of a wider matrix.
         """
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from gpukernel.gram import EPSILON, Gram
 from gpukernel.ops import Variables, one_segment, sizes_of
+from gpukernel.ops.blas import ONE_BLAS_THREAD
 from gpukernel.solver import interior
-from gpukernel.solver.blas import ONE_BLAS_THREAD
 from gpukernel.solver.monitor import Monitor
 from gpukernel.solver.program import Program
 from gpukernel.solver.start import feasible

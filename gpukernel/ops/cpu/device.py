@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpukernel.ops.base import Matrix, Ops, Precision, Scan, T, Table, Variables, sizes_of
+from gpukernel.ops.blas import ONE_BLAS_THREAD
 from gpukernel.ops.cpu import coordinates, scans, team
 from gpukernel.ops.cpu.blocks import ascend_stored, flat, padded
 from gpukernel.ops.cpu.layout import choose_layout
@@ -120,7 +121,9 @@ class CpuOps(Ops):
             return result
 
         try:
-            return list(pool.map(call, range(count)))
+            # Otherwise one worker's limit would come and go under another's sums, and move bits.
+            with ONE_BLAS_THREAD:
+                return list(pool.map(call, range(count)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
