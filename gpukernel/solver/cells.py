@@ -17,6 +17,7 @@ from gpukernel.solver.gradients import Receivers
 from gpukernel.solver.monitor import Ledger
 
 SURVIVING = 0.5  # The share of its own gain that a block must add to the others' to be kept.
+SCORE_BYTES = 32  # What choosing holds for each variable and cell.
 LONGEST_REST = 8  # In rounds, between tries where blocks keep clashing.
 
 
@@ -36,11 +37,9 @@ class Cells:
             self.resting = max(self.resting - 1, 0)
             return 1
         steps_left = self.ledger.monitor.max_steps - self.ledger.steps[0]
-        room = (
-            self.gram.budget_bytes // 8 // (16 * size),
-            steps_left // longest_run(self.block_rows),
-        )
-        return int(min(self.wanted, size // self.block_rows, *room))
+        allowed = steps_left // longest_run(self.block_rows)
+        affordable = self.gram.budget_bytes // 4 // (SCORE_BYTES * size)
+        return int(min(self.wanted, size // self.block_rows, allowed, affordable))
 
     def step(
         self,
@@ -52,23 +51,20 @@ class Cells:
         goal: float,
     ) -> bool:
         """Improve up to `count` blocks, unless the mask of `candidates` is too small for two."""
-        members, starts = self.ops.select(candidates | violators, variables.starts)
-        count = min(count, len(members) // self.block_rows)
+        ops = self.ops
+        members, starts = ops.select(candidates | violators, variables.starts)
+        size = len(members)
+        count = min(count, size // self.block_rows)
         if count < 2:
             self._adapt(0)
             return False
         scores = self._scores(variables, receivers, violators, members, count)
-        marks, lines = (
-            self.ops.zeros(count * len(members), "bool"),
-            np.arange(count + 1) * len(members),
-        )
-        self.ops.mark_largest(scores.reshape(-1), lines, self.block_rows, marks)
-        places, starts = self.ops.select(
-            marks, np.append(lines[:-1, None] + starts[:-1], lines[-1])
-        )
-        index = members[places % len(members)]
+        marks, lines = ops.zeros(count * size, "bool"), np.arange(count + 1) * size
+        ops.mark_largest(scores.reshape(-1), lines, self.block_rows, marks)
+        places, starts = ops.select(marks, np.append(lines[:-1, None] + starts[:-1], lines[-1]))
+        index = members[places % size]
         before = variables.take(index, starts)
-        blocks = replace(before, b=self.ops.copy(before.b), g=self.ops.copy(before.g))
+        blocks = replace(before, b=ops.copy(before.b), g=ops.copy(before.g))
 
         ledger = self.own.of(0, count)
         ledger.steps[:] = 0
@@ -76,12 +72,10 @@ class Cells:
         self.ledger.steps += ledger.steps.sum()
         kept = self._kept(before, blocks)
         self._adapt(int(kept.sum()))
-        blocks.b = self.ops.xp.where(
-            self.ops.spread(kept, blocks.problem_starts), blocks.b, before.b
-        )
-        variables.b[index] = blocks.b
+        b = ops.xp.where(ops.spread(kept, blocks.problem_starts), blocks.b, before.b)
+        variables.b[index] = b
         joined = replace(blocks, starts=one_segment(len(index)), groups=1)
-        receivers.follow(joined, blocks.b - before.b, variables.g)
+        receivers.follow(joined, b - before.b, variables.g)
         return True
 
     def _adapt(self, kept: int) -> None:
