@@ -1,12 +1,12 @@
 """What surrounds a job on a GPU: torch's global settings, and memory that may run out."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
 from gpukernel.ops.base import T
+from gpukernel.ops.setting import SharedSetting
 
 FREE_SHARE = 0.5
 LARGEST_BUDGET = 8 * 2**30  # Holds a block for every multiprocessor. More would gain nothing.
@@ -72,26 +72,7 @@ def _ieee_matmul() -> Iterator[None]:
                 backend.fp32_precision = value
 
 
-class _FullPrecision:
-    """Turns TF32 off from when the first job starts until the last ends, in whatever threads."""
-
-    def __init__(self) -> None:
-        self.lock, self.jobs, self.restore = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.jobs:
-                self.restore.enter_context(_ieee_matmul())
-            self.jobs += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.jobs -= 1
-            if not self.jobs:
-                self.restore.close()
-
-
-_FULL_PRECISION = _FullPrecision()
+_FULL_PRECISION = SharedSetting(_ieee_matmul)
 
 
 @contextmanager
