@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukernel.ops import Array, Ops, Precision, Variables, one_segment, sizes_of
+from gpukernel.ops import Array, Ops, Precision, Variables, one_segment, sizes_of, starts_within
 
 EPSILON: dict[Precision, float] = {np.float32: 2.0**-24, np.float64: 2.0**-53}
 
@@ -114,8 +114,8 @@ class Gram(ABC):
         if len(rows) <= step:
             return self.apply(view, self.expansion(rows, starts, weights), out)
         for first in range(0, len(rows), step):
-            part = slice(first, first + step)
-            cuts = np.clip(starts - first, 0, min(step, len(rows) - first))
+            part = slice(first, min(first + step, len(rows)))
+            cuts = starts_within(starts, part)
             self.apply(view, self.expansion(rows[part], cuts, weights[:, part]), out)
 
     def product(self, rows: Array, columns: Array, weights: Array) -> Array:

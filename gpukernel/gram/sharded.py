@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpukernel.gram.base import Gram
-from gpukernel.ops import Array, Ops, Precision, Variables, sizes_of
+from gpukernel.ops import Array, Ops, Precision, Variables, sizes_of, starts_within
 
 # In multiply-adds, or their equivalent in time.
 MESSAGE_COST = 2e7
@@ -43,8 +43,8 @@ class View:
 
     @cached_property
     def share(self) -> Any:
-        starts = np.clip(self.starts, self.first, self.last) - self.first
-        return self.gram.view(self.rows[self.first : self.last], starts, reuse=self.reuse)
+        part = slice(self.first, self.last)
+        return self.gram.view(self.rows[part], starts_within(self.starts, part), reuse=self.reuse)
 
 
 class ShardedGram(Gram):

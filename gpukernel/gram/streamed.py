@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukernel.ops import Array, Link, Matrix, Ops, Points, Precision, Table, Variables
+from gpukernel.ops import (
+    Array,
+    Link,
+    Matrix,
+    Ops,
+    Points,
+    Precision,
+    Table,
+    Variables,
+    starts_within,
+)
 from gpukernel.ops.feed import feed, resident
 from gpukernel.ops.sample import sample_rows
 
@@ -20,11 +30,6 @@ def table_of(ops: Ops, X: Matrix, *, centred: bool, budget_bytes: int) -> Table:
         return ops.table(held, centred=centred, budget_bytes=budget_bytes)
     pattern = ops.table(np.array(sample_rows(X)), centred=centred, budget_bytes=budget_bytes)
     return StreamedTable(ops, X, pattern, budget_bytes)
-
-
-def _cuts(starts: np.ndarray, part: slice) -> np.ndarray:
-    """The starts of the segments within a part of their array."""
-    return np.clip(starts, part.start, part.stop) - part.start
 
 
 class StreamedTable(Table):
@@ -75,14 +80,16 @@ class StreamedTable(Table):
         vectors = self.pattern.combine(*nothing)
         for part, table in self.pieces(rows):
             low, high = starts.searchsorted([part.start, part.stop - 1], "right").tolist()
-            cuts = _cuts(starts[low - 1 : high + 1], part)
+            cuts = starts_within(starts[low - 1 : high + 1], part)
             sums = table.combine(self.ops.arange(table.rows), cuts, weights[part])
             vectors[low - 1 : high] += sums
         return vectors
 
     def project(self, rows: Array, starts: np.ndarray, vectors: Array, out: Array) -> None:
         for part, table in self.pieces(rows):
-            table.project(self.ops.arange(table.rows), _cuts(starts, part), vectors, out[part])
+            table.project(
+                self.ops.arange(table.rows), starts_within(starts, part), vectors, out[part]
+            )
 
 
 class Targets(NamedTuple):
@@ -100,7 +107,7 @@ class Targets(NamedTuple):
         own = self.points
         for part, table in own.table.pieces(self.rows):
             rows, share = own.ops.arange(table.rows), keep_bytes * table.rows // len(self.rows)
-            yield part, own.on(table).targets(rows, _cuts(self.starts, part), share)
+            yield part, own.on(table).targets(rows, starts_within(self.starts, part), share)
 
 
 class StreamedPoints(Points):

@@ -12,6 +12,7 @@ from gpukernel.ops.base import (
     one_segment,
     sizes_of,
     starts_of,
+    starts_within,
 )
 from gpukernel.ops.devices import choose, describe, peak_bytes, restart_peak
 from gpukernel.ops.link import Link
@@ -33,4 +34,5 @@ __all__ = [
     "restart_peak",
     "sizes_of",
     "starts_of",
+    "starts_within",
 ]

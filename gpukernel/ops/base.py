@@ -304,3 +304,8 @@ def starts_of(sizes: Any) -> np.ndarray:
 
 def sizes_of(starts: np.ndarray) -> np.ndarray:
     return starts[1:] - starts[:-1]
+
+
+def starts_within(starts: np.ndarray, part: slice) -> np.ndarray:
+    """The starts of the segments within a part of their array."""
+    return np.clip(starts, part.start, part.stop) - part.start

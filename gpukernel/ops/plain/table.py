@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 
-from gpukernel.ops.base import Matrix, Table
+from gpukernel.ops.base import Matrix, Table, starts_within
 from gpukernel.ops.plain.segments import owners, ranges
 from gpukernel.ops.plain.sparse import SparseRows
 from gpukernel.ops.plain.transfer import download, upload
@@ -154,7 +154,7 @@ class TorchTable(Table):
                 vectors[:, : self.width] += (members * weights[part]) @ shifted
             else:
                 low, high = starts.searchsorted([part.start, part.stop - 1], "right").tolist()
-                cuts = starts[low - 1 : high + 1].clip(part.start, part.stop) - part.start
+                cuts = starts_within(starts[low - 1 : high + 1], part)
                 terms, offsets = shifted.mul_(weights[part, None]), upload(cuts, self.device)
                 sums = torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)
                 vectors[low - 1 : high, : self.width] += sums
