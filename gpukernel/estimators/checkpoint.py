@@ -22,7 +22,7 @@ from gpukernel.ops.ranks import Ranks
 from gpukernel.solver import Program, Solution, feasible
 from gpukernel.solver.monitor import Listener
 from gpukernel.solver.parts import Part, joined
-from gpukernel.storage import checkpoint_file
+from gpukernel.storage import atomic, checkpoint_file
 
 # The seconds between saves are a share of the time so far, within limits, and writing never takes
 # more than a small share of them.
@@ -80,7 +80,7 @@ class Checkpoint:
             rows = zip(arrays["keys"], *fields, strict=False)
             self.entries = {key.tobytes(): Entry(*entry) for key, *entry in rows}
         if self.writes:
-            checkpoint_file.remove_drafts(self.path)
+            atomic.remove_drafts(self.path)
         self.save()  # A file that cannot be written is found before any work is done.
 
     def save(self) -> None:

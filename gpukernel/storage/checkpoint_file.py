@@ -7,10 +7,8 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from gpukernel.storage.atomic import remove_drafts, replacing
+from gpukernel.storage.atomic import replacing
 from gpukernel.storage.model_file import checksum
-
-__all__ = ["read", "remove_drafts", "write"]
 
 FORMAT = "gpukernel checkpoint 1"
 

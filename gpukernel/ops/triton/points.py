@@ -28,7 +28,6 @@ class Shape(NamedTuple):
     strip: int
     depth: int
     warps: int
-    stages: int = 2
 
 
 def shape_of(table: TorchTable, dtype: torch.dtype, capability: tuple[int, int]) -> Shape:
@@ -187,7 +186,7 @@ class TritonPoints(TorchPoints):
             NARROW=narrow,
             LINES=lines,
             num_warps=shape.warps,
-            num_stages=shape.stages,
+            num_stages=2,
             # Left to itself, the assembler spills float64 tiles to fit a second program.
             maxnreg=255 if self.dtype == torch.float64 else None,
         )
