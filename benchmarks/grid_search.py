@@ -15,7 +15,7 @@ from typing import Any
 
 import data
 import numpy as np
-from runner import best_time, machine, markdown_table, report, run_apart, timed
+from runner import best_time, machine, markdown_table, parse_problems, report, run_apart, timed
 
 MODULES = {"shared": "gpukernel", "separate": "gpukernel", "onedal": "sklearnex.svm"}
 MODULES["libsvm"] = "sklearn.svm"
@@ -78,16 +78,9 @@ def row(results: dict[str, dict[str, Any]]) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=", ".join(problems(Path())))
-    parser.add_argument("--data", type=Path, help="the folder of real data")
     parser.add_argument("--systems", nargs="*", choices=list(MODULES), default=list(MODULES))
     parser.add_argument("--results", type=Path, help="a JSON file that keeps results between runs")
-    parser.add_argument("--limit", type=float, default=900, help="seconds for one process")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    known = problems(args.data)
-    if unknown := set(args.names) - set(known):
-        parser.error(f"unknown, or in need of --data: {', '.join(unknown)}")
+    args, known = parse_problems(parser, problems, limit=900)
     if args.child:
         return measure(args.child, *known[args.names[0]])
 

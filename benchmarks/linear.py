@@ -15,7 +15,7 @@ from typing import Any
 
 import data
 import numpy as np
-from runner import best_time, machine, markdown_table, report, run_apart
+from runner import best_time, machine, markdown_table, parse_problems, report, run_apart
 
 SYSTEMS = {"gpukernel": None, "default": 1000, "converged": 10**6}  # LinearSVC's max_iter
 
@@ -55,16 +55,9 @@ def measure(system: str, X: Any, y: np.ndarray, C: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=", ".join(problems(Path())))
-    parser.add_argument("--data", type=Path, help="the folder of real data")
     parser.add_argument("-C", type=float, default=1.0)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--limit", type=float, default=60, help="seconds for one process")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    known = problems(args.data)
-    if unknown := set(args.names) - set(known):
-        parser.error(f"unknown, or in need of --data: {', '.join(unknown)}")
+    args, known = parse_problems(parser, problems, limit=60)
     if args.child:
         return measure(args.child, *known[args.names[0]](), args.C)
 

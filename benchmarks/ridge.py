@@ -12,7 +12,15 @@ from typing import Any
 
 import data
 import numpy as np
-from runner import best_time, machine, markdown_table, report, run_apart, time_and_memory
+from runner import (
+    best_time,
+    machine,
+    markdown_table,
+    parse_problems,
+    report,
+    run_apart,
+    time_and_memory,
+)
 
 TEST_ROWS = 2000
 LARGEST_PEER = 23_000
@@ -55,15 +63,8 @@ def measure(system: str, load: Any, rows: int, params: dict[str, float]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=", ".join(problems(Path())))
-    parser.add_argument("--data", type=Path, help="the folder of real data")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--limit", type=float, default=900, help="seconds for one process")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    known = problems(args.data)
-    if unknown := set(args.names) - set(known):
-        parser.error(f"unknown, or in need of --data: {', '.join(unknown)}")
+    args, known = parse_problems(parser, problems, limit=900)
     if args.child:
         return measure(args.child, *known[args.names[0]])
 

@@ -1,5 +1,6 @@
 """What every benchmark shares: clocks, peak memory, child processes and the printed table."""
 
+import argparse
 import json
 import os
 import platform
@@ -81,6 +82,24 @@ def run_apart(
         output, end = error.stdout or b"", {"late": limit}
     lines = [line for line in output.splitlines() if line.startswith(b"{")]
     return (json.loads(lines[-1]) if lines else {}) | end
+
+
+def parse_problems(
+    parser: argparse.ArgumentParser,
+    problems: Callable[[Path | None], dict[str, Any]],
+    *,
+    limit: float,
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The options, with those that pick problems and run them apart, and the problems on offer."""
+    parser.add_argument("names", nargs="*", help=", ".join(problems(Path())))
+    parser.add_argument("--data", type=Path, help="the folder of real data")
+    parser.add_argument("--limit", type=float, default=limit, help="seconds for one process")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    known = problems(args.data)
+    if unknown := set(args.names) - set(known):
+        parser.error(f"unknown, or in need of --data: {', '.join(unknown)}")
+    return args, known
 
 
 def machine(threads: int | None = None) -> str:

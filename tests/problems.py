@@ -23,6 +23,16 @@ def blobs(rows, classes=3, radius=2):
     return noise + radius * np.c_[np.cos(angle), np.sin(angle)], y
 
 
+def curved(rows, columns=6, classes=2):
+    """float32 rows and a noisy, curved target. No classes makes it a quantity."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, columns)).astype(np.float32)
+    score = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.3 * rng.normal(size=rows)
+    if not classes:
+        return X, score
+    return X, np.digitize(score, np.quantile(score, np.arange(1, classes) / classes))
+
+
 def problem(kind, rows=200, columns=5, *, classes=2, noise=0.2, seed=0):
     """Rows that lie near three dimensions, and a noisy, curved target of the kind's type."""
     rng = np.random.default_rng(seed)

@@ -9,6 +9,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from oracles import kkt_gap
+from problems import curved
 from processes import start, wait_for
 from scipy.spatial.distance import cdist
 from sklearn.base import clone
@@ -22,13 +23,8 @@ from gpukernel.solver import descent
 from gpukernel.storage import checkpoint_file
 
 
-def data(rows=4000, columns=6, classes=2):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, columns)).astype(np.float32)
-    score = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.3 * rng.normal(size=rows)
-    if not classes:
-        return X, score
-    return X, np.digitize(score, np.quantile(score, np.arange(1, classes) / classes))
+def data(rows=4000, *args, **options):
+    return curved(rows, *args, **options)
 
 
 def saved_multipliers(path):

@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import kkt_gap
+from problems import curved
 from processes import LOOPBACK, on_ranks
 
 import gpukernel
@@ -22,13 +23,8 @@ from gpukernel.ops.ranks import RankError, join
 from gpukernel.solver import shared
 
 
-def data(rows=5000, columns=6, classes=2):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, columns)).astype(np.float32)
-    score = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.3 * rng.normal(size=rows)
-    if not classes:
-        return X, score
-    return X, np.digitize(score, np.quantile(score, np.arange(1, classes) / classes))
+def data(rows=5000, *args, **options):
+    return curved(rows, *args, **options)
 
 
 def cases():
